@@ -1,0 +1,109 @@
+"""Settings by dotted name: list them, change them, and explain what is wrong with them."""
+
+import ast
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from types import NoneType
+from typing import Any, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from lm.config.groups import Group
+from lm.config.settings import Config
+from lm.errors import UserError
+
+# Giving one of a pair clears the other.
+RIVALS = {
+    "max_steps": "num_epochs",
+    "num_epochs": "max_steps",
+    "num_gpus": "gpu_ids",
+    "gpu_ids": "num_gpus",
+}
+
+
+def _walk(group: type[Group], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in group.model_fields.items():
+        if isinstance(field.default, Group):
+            yield from _walk(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+FIELDS = dict(_walk(Config))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def unknown_key(key: str, also: Iterable[str] = ()) -> str:
+    names = [*FIELDS, *also]
+    leaf = key.rpartition(".")[2]
+    close = [name for name in names if name.endswith(f".{leaf}") or name == leaf]
+    close = close or difflib.get_close_matches(key, names, n=2, cutoff=0.7)
+    close = close or [name for name in names if name.startswith(f"{key}.")][:3]
+    close = close or [
+        name for name in names if difflib.get_close_matches(leaf, name.split(".")[-1:], cutoff=0.8)
+    ]
+    hint = f"Did you mean {' or '.join(close[:3])}?" if close else "--help lists every setting."
+    return f"Unknown setting '{key}'. {hint}"
+
+
+def explain(error: ValidationError) -> str:
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            problems[key] = unknown_key(key)
+        elif name := next((name for name in FIELDS if f"{key}.".startswith(f"{name}.")), None):
+            bad = f"Bad value {problem['input']!r} for {name}: {message}."
+            problems.setdefault(name, f"{bad} ({FIELDS[name].description}.)")
+        else:
+            problems[key] = f"Bad settings{f' in {key}' if key else ''}: {message}."
+    return "\n".join(problems.values())
+
+
+def _holds_tuple(annotation: Any) -> bool:
+    return get_origin(annotation) is tuple or any(map(_holds_tuple, get_args(annotation)))
+
+
+def _from_text(text: str, field: FieldInfo) -> Any:
+    """Read None and lists; pydantic converts the scalars."""
+    if text.lower() in ("none", "null", "") and NoneType in get_args(field.annotation):
+        return None
+    if not _holds_tuple(field.annotation):
+        return text
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def override(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A copy of `config` with `changes`: dotted names to values, or to their command-line text."""
+    settings = config.model_dump()
+    for key, value in changes.items():
+        if key not in FIELDS:
+            raise UserError(unknown_key(key))
+        if isinstance(value, str):
+            value = _from_text(value, FIELDS[key])
+        *parents, name = key.split(".")
+        group = settings
+        for parent in parents:
+            group = group[parent]
+        group[name] = value
+        if key in RIVALS and value is not None and RIVALS[key] not in changes:
+            settings[RIVALS[key]] = None
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(explain(error)) from None

@@ -1,0 +1,89 @@
+"""Messages and progress bars. All of them go to stderr; stdout is for results."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+PLAIN_LINE_SECONDS = 10.0
+_muted = False
+_recent: deque[str] = deque(maxlen=100)
+_copies: list[IO[str]] = []
+
+
+def mute(muted: bool) -> None:
+    """Silence `say` and `progress`, as on every rank but the chief. Warnings still show."""
+    global _muted
+    _muted = muted
+
+
+@contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    """Append all messages to `path` as well, starting with the recent ones."""
+    with path.open("a", encoding="utf-8", buffering=1) as log:
+        log.writelines(f"{message}\n" for message in _recent)
+        _copies.append(log)
+        try:
+            yield
+        except Exception as error:
+            print(f"Error: {error}", file=log)
+            raise
+        finally:
+            _copies.remove(log)
+
+
+def _write(message: str, shown: bool = True) -> None:
+    _recent.append(message)
+    for stream in [sys.stderr] * shown + _copies:
+        print(message, file=stream, flush=True)
+
+
+def say(message: str, on_terminal: bool = True) -> None:
+    """A message that a progress bar already shows is not repeated on a terminal."""
+    if not _muted:
+        _write(message, on_terminal or not shows_bars())
+
+
+def warn(message: str) -> None:
+    _write(f"Warning: {message}")
+
+
+def shows_bars() -> bool:
+    return not _muted and sys.stderr.isatty()
+
+
+@contextmanager
+def progress(
+    title: str, total: int | None, *, start: int = 0, plain_lines: bool = True
+) -> Iterator[Callable[..., None]]:
+    """Yield `update(done, detail="")`: a bar on a terminal, an occasional plain line elsewhere."""
+    if shows_bars():
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            TimeRemainingColumn(),
+        )
+        console = Console(stderr=True)
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(title, total=total, completed=start, detail="")
+            yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
+        return
+
+    last_line = time.monotonic()
+
+    def update(done: int, detail: str = "") -> None:
+        nonlocal last_line
+        if plain_lines and time.monotonic() - last_line > PLAIN_LINE_SECONDS:
+            last_line = time.monotonic()
+            amount = f"{done / total:.0%}" if total else f"{done:,}"
+            say(f"{title}: {amount} {detail}".rstrip())
+
+    yield update

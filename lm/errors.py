@@ -1,0 +1,13 @@
+"""The errors that end a command with a message and no traceback, and the exit codes."""
+
+EXIT_USER_ERROR = 2
+EXIT_PEER_LOST = 70
+EXIT_STOPPED = 75
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the fix."""
+
+
+class PeerLost(Exception):
+    """Another process of the same job has died."""
