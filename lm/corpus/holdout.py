@@ -1,0 +1,42 @@
+"""Split a single text in three: its end becomes the validation and test splits."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from fsspec.implementations.local import LocalFileSystem
+
+from lm.corpus.sources import File
+
+SHARE = 0.05
+MAX_BYTES = 2_000_000
+# In order of preference: a line's start, a space, the start of any UTF-8 character.
+BOUNDARIES = [re.compile(pattern) for pattern in (rb"(?<=\n)", rb"(?= )", rb"(?=[^\x80-\xbf])")]
+
+
+def _cut_tail(text: IO[bytes], size: int) -> bytes:
+    """Remove about `size` bytes from the end, ignoring blank lines there, and return them."""
+    start = text.seek(max(0, text.seek(0, 2) - 2 * size))
+    tail = text.read()
+    middle = max(0, len(tail.rstrip()) - size)
+    cut = len(tail)
+    for boundary in BOUNDARIES:
+        if match := boundary.search(tail, middle, middle + size // 2 + 1):
+            cut = match.start()
+            break
+    text.truncate(start + cut)
+    return tail[cut:]
+
+
+def split_text(blocks: Iterable[str], work: Path) -> dict[str, list[File]]:
+    """Write the three splits to `work` as UTF-8."""
+    with (work / "train").open("w+b") as text:
+        text.writelines(block.encode() for block in blocks)
+        size = min(MAX_BYTES, int(text.tell() * SHARE))
+        for split in ("test", "valid"):
+            (work / split).write_bytes(_cut_tail(text, size))
+    return {
+        split: [File(LocalFileSystem(), str(work / split), split)]
+        for split in ("train", "valid", "test")
+    }

@@ -1,0 +1,179 @@
+"""Files to text: plain, compressed, JSON Lines or parquet, in blocks of bounded size.
+
+A block ends at a line's end. Only a line longer than a block is cut, and then before a space if it
+has one. Line ends are always "\\n", and the last line has one.
+"""
+
+import bz2
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from lm.corpus.sources import File, reading
+from lm.errors import UserError
+
+BLOCK = 1 << 18
+DECOMPRESS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+JSON_LINES = (".jsonl", ".ndjson", ".json", ".jsonlines")
+NOT_PLAIN_TEXT = (".csv", ".tsv", ".xlsx", ".docx", ".doc", ".pdf", ".rtf", ".zst", ".7z", ".rar")
+UNDECODED = re.compile("[\udc80-\udcff\0]")
+ENCODING_HINT = "If the file is in another encoding, name it, as in --encoding=cp1252 or utf-16."
+
+
+def decoded(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+    """Pieces of the stream's text, cut anywhere, without its byte-order mark."""
+    text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+    line, mark = 1, "\ufeff"
+    try:
+        while piece := text.read(BLOCK):
+            if "\0" in piece or not (piece.isascii() or _encodes(piece)):
+                start = next(UNDECODED.finditer(piece)).start()
+                line += piece.count("\n", 0, start)
+                byte = ord(piece[start]) & 0xFF
+                raise UserError(
+                    f"{name}, line {line}: byte 0x{byte:02x} is not {encoding} text. {ENCODING_HINT}"
+                )
+            line += piece.count("\n")
+            yield piece.removeprefix(mark)
+            mark = (
+                ""  # Anywhere but at the start, U+FEFF is a character: WikiText has it as a word.
+            )
+    except UnicodeError as error:
+        raise UserError(f"{name}, from line {line} on: {error}. {ENCODING_HINT}") from None
+
+
+def _encodes(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def in_blocks(pieces: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    unfinished = False
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        while size >= 2 * BLOCK:
+            text = "".join(held)
+            cut = text.rfind("\n", 0, BLOCK) + 1
+            cut = cut or max(0, text.rfind(" ", 0, BLOCK), text.rfind("\t", 0, BLOCK)) or BLOCK
+            yield text[:cut]
+            held, size = [text[cut:]], size - cut
+        unfinished = piece[-1] != "\n" if piece else unfinished
+    if size:
+        yield "".join(held) + "\n" * unfinished
+
+
+def in_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Whole lines, without their ends."""
+    held: list[str] = []
+    for piece in pieces:
+        first, *others = piece.split("\n")
+        held.append(first)
+        for other in others:
+            yield "".join(held)
+            held = [other]
+    if any(held):
+        yield "".join(held)
+
+
+def json_records(pieces: Iterable[str], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with its place for messages."""
+    for number, line in enumerate(in_lines(pieces), 1):
+        if not line.strip():
+            continue
+        place = f"{name}, line {number}"
+        try:
+            record = json.loads(line.removeprefix("\ufeff"), strict=False)
+        except (ValueError, RecursionError) as error:
+            problem = getattr(error, "msg", error)
+            raise UserError(f"{place} is not JSON ({problem}). Give one object a line.") from None
+        if not isinstance(record, dict):
+            raise UserError(f"{place} is not a JSON object. Give one object a line.")
+        yield place, record
+
+
+def text_value(value: Any, field: str, place: str) -> str:
+    """A field's text with plain line ends."""
+    if not isinstance(value, str):
+        raise UserError(f"{place}: '{field}' is {repr(value)[:40]}, not text.")
+    if not _encodes(value):
+        raise UserError(f"{place}: '{field}' holds half of a surrogate pair, which is not text.")
+    return value.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _as_lines(value: Any, field: str, place: str) -> str:
+    # WikiText's parquet rows end in a newline, but a blank line is the empty string.
+    return text_value(value, field, place).removesuffix("\n") + "\n"
+
+
+def _no_field(place: str, field: str, fields: Iterable[str]) -> UserError:
+    return UserError(
+        f"{place} has no field '{field}', only: {', '.join(fields)}. "
+        "Name the one with the text by --data.text_field."
+    )
+
+
+def _from_json(pieces: Iterable[str], name: str, field: str) -> Iterator[str]:
+    for place, record in json_records(pieces, name):
+        if field not in record:
+            raise _no_field(place, field, record)
+        yield _as_lines(record[field], field, place)
+
+
+def _from_parquet(stream: IO[bytes], name: str, field: str) -> Iterator[str]:
+    import pyarrow.parquet  # Slow to import, and rarely needed.
+
+    table = pyarrow.parquet.ParquetFile(stream)
+    if field not in table.schema_arrow.names:
+        raise _no_field(name, field, table.schema_arrow.names)
+    batches = table.iter_batches(batch_size=1024, columns=[field])
+    values = (value for batch in batches for value in batch.column(0).to_pylist())
+    for row, value in enumerate(values, 1):
+        yield _as_lines(value, field, f"{name}, row {row}")
+
+
+@contextmanager
+def decompressed(stream: IO[bytes], name: str) -> Iterator[tuple[IO[bytes], str]]:
+    """The stream's content, and the suffix that says what kind it is."""
+    path = Path(name.lower())
+    with ExitStack() as stack:
+        if path.suffix in DECOMPRESS:
+            stream = stack.enter_context(DECOMPRESS[path.suffix](stream))
+            path = Path(path.stem)
+        yield stream, path.suffix
+
+
+def read_pieces(file: File, encoding: str, field: str) -> Iterator[str]:
+    with reading(file.name), file.open() as raw, decompressed(raw, file.name) as (stream, suffix):
+        if suffix in NOT_PLAIN_TEXT:
+            raise UserError(
+                f"{file.name}: {suffix} files are not read. Save the text as plain text, JSON "
+                "Lines or parquet; plain text may be compressed as gz, bz2 or xz."
+            )
+        if suffix == ".parquet":
+            yield from _from_parquet(stream, file.name, field)
+            return
+        pieces = decoded(stream, file.name, encoding)
+        first = next(pieces, "")
+        pieces = itertools.chain([first], pieces)
+        # JSON Lines are often saved as .txt, and would make a model of braces and quotes.
+        if suffix in JSON_LINES or re.match(rf'\s*\{{("[^\n]*)?"{re.escape(field)}" ?: ?"', first):
+            pieces = _from_json(pieces, file.name, field)
+        yield from pieces
+
+
+def read_blocks(files: Iterable[File], encoding: str, field: str) -> Iterator[str]:
+    for file in files:
+        yield from in_blocks(read_pieces(file, encoding, field))
