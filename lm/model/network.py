@@ -1,0 +1,162 @@
+"""From ids to the vectors that the softmax reads: embedding, recurrent layers, projection."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lm.config import Config
+from lm.corpus.layout import Layout
+from lm.model import cudnn
+from lm.model.cells import Cell
+from lm.model.dropout import Noise, activation_mask, drop, drop_weights, drop_words
+from lm.model.loop import LayerState, Loop
+from lm.model.ops import Weights, compiled, dense, f32, lookup
+from lm.runtime import tf
+
+DTYPES = {"float32": tf.float32, "mixed": tf.float16, "mixed_bfloat16": tf.bfloat16}
+State = list[LayerState]
+
+
+class Output(NamedTuple):
+    hidden: tf.Tensor
+    """[time, batch, width]: what the softmax reads."""
+    features: tf.Tensor
+    """[time, batch, units]: the last layer's output, before dropout and projection."""
+    state: State
+    penalty: tf.Tensor
+    """The activation penalties, as a mean over these tokens."""
+
+
+def keeps_cudnn_off(config: Config, training: bool = True) -> str | None:
+    """The setting that cuDNN cannot follow, if there is one."""
+    if config.model.cell != "lstm":
+        return f"model.cell={config.model.cell}"
+    if training and config.dropout.candidate:
+        return "dropout.candidate"
+    return "data.sentences" if training and config.data.sentences else None
+
+
+def within(weights: Weights, scope: str) -> dict[str, tf.Tensor]:
+    prefix = f"{scope}/"
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+
+
+class Network:
+    """With `noise` a call is a training pass; without it, no regulariser acts."""
+
+    def __init__(self, config: Config, layout: Layout, dtype: tf.DType, gpu: bool) -> None:
+        self.config, self.model, self.dropout = config, config.model, config.dropout
+        self.layout = layout
+        self.dtype = dtype
+        self.gpu = gpu
+        self.loop = Loop(config.model)
+
+    def _stage(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The work between two recurrent layers is one XLA function."""
+        return compiled(function)(*arguments)
+
+    def zero_state(self, batch: int) -> State:
+        return [(tf.zeros([batch, n]), tf.zeros([batch, n])) for n in self.model.layers]
+
+    def input_weights(self, weights: Weights) -> dict[str, tf.Tensor]:
+        if not self.model.tied:
+            return within(weights, "input")
+        return {k: v for k, v in within(weights, "output").items() if not k.startswith("bias")}
+
+    def _vectors(self, tables: Weights, ids: tf.Tensor) -> tf.Tensor:
+        """Adaptive inputs (Baevski and Auli 2019) when there are several bands."""
+        if not (self.model.tied and self.layout.clusters):
+            return lookup(tables["table"], ids) * self.model.input_scale
+        parts = []
+        for band in self.layout.bands:
+            inside = tf.minimum(tf.maximum(ids - band.start, 0), band.size - 1)
+            part = lookup(tables[f"table{band.suffix}"], inside)
+            part *= f32(tf.equal(inside, ids - band.start))[..., None]
+            if (projection := tables.get(f"projection{band.suffix}")) is not None:
+                part = dense(part, tf.transpose(projection))
+            parts.append(part)
+        return sum(parts[1:], parts[0]) * self.model.input_scale
+
+    def _embed(self, tables: Weights, ids: tf.Tensor, slots: tf.Tensor, noise: Noise | None) -> Any:
+        x = drop_words(
+            self._vectors(tables, slots), ids, noise, self.dropout.word, self.dropout.table
+        )
+        return tf.cast(drop(x, noise, "input", self.dropout.input, self.dropout.locked), self.dtype)
+
+    def _dropped(self, weights: Weights, noise: Noise | None, name: str) -> Weights:
+        rates = {"recurrent": self.dropout.weight, "kernel": self.dropout.input_weight}
+        return {
+            k: drop_weights(v, noise, f"{name}/{k}", rates.get(k, 0)) for k, v in weights.items()
+        }
+
+    def _packed(self, weights: Weights, noise: Noise | None, name: str) -> tf.Tensor:
+        return tf.cast(cudnn.pack(self._dropped(weights, noise, name)), self.dtype)
+
+    def _layer(
+        self, x: Any, weights: Weights, name: str, state: LayerState, noise: Any, keep: Any
+    ) -> tuple[tf.Tensor, LayerState]:
+        training = noise is not None
+        if self.gpu and not keeps_cudnn_off(self.config, training):
+            return cudnn.run(x, self._stage(self._packed, weights, noise, name), state, training)
+        masks = {} if keep is None else {"keep": keep[..., None]}
+        if training and self.dropout.candidate:
+            masks["candidate_mask"] = activation_mask(
+                noise, f"{name}/candidate", self.dropout.candidate, x.shape[0], state[0].shape[1]
+            )
+        if training and (self.dropout.weight or self.dropout.input_weight):
+            weights = self._stage(self._dropped, weights, noise, name)
+        return self.loop(x, weights, state, masks)
+
+    def _with_residual(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        return x + y if self.model.residual and x.shape[-1] == y.shape[-1] else y
+
+    def _between(self, x: tf.Tensor, y: tf.Tensor, noise: Noise | None, name: str) -> tf.Tensor:
+        rate = self.dropout.hidden
+        if name == f"layer_{len(self.model.layers) - 2}" and self.dropout.last_hidden is not None:
+            rate = self.dropout.last_hidden
+        return drop(self._with_residual(x, y), noise, name, rate, self.dropout.locked)
+
+    def _finish(self, x: tf.Tensor, y: tf.Tensor, projection: Weights, noise: Noise | None) -> Any:
+        features = self._with_residual(x, y)
+        hidden = drop(features, noise, "output", self.dropout.output, self.dropout.locked)
+        penalty = tf.zeros([])
+        if noise is not None and self.dropout.activation_penalty:
+            penalty += self.dropout.activation_penalty * tf.reduce_mean(tf.square(f32(hidden)))
+        if noise is not None and self.dropout.temporal_penalty and y.shape[0] > 1:
+            change = f32(features[1:]) - f32(features[:-1])
+            penalty += self.dropout.temporal_penalty * tf.reduce_mean(tf.square(change))
+        return dense(hidden, projection["kernel"]) if projection else hidden, features, penalty
+
+    def __call__(
+        self,
+        weights: Weights,
+        ids: tf.Tensor,
+        state: State,
+        noise: Noise | None = None,
+        slots: tf.Tensor | None = None,
+        keep: tf.Tensor | None = None,
+    ) -> Output:
+        """`ids` are `[time, batch]`. `slots` say where they are, when the tables are a row block.
+        `keep` is 0 where the state is reset before an id is read."""
+        slots = ids if slots is None else slots
+        x = self._stage(self._embed, self.input_weights(weights), ids, slots, noise)
+        new_state = []
+        for i, layer_state in enumerate(state):
+            name = f"layer_{i}"
+            y, layer_state = self._layer(x, within(weights, name), name, layer_state, noise, keep)
+            new_state.append(layer_state)
+            if i < len(state) - 1:
+                x = self._stage(self._between, x, y, noise, name)
+        hidden, features, penalty = self._stage(
+            self._finish, x, y, within(weights, "projection"), noise
+        )
+        return Output(hidden, features, new_state, penalty)
+
+    def step(self, weights: Weights, ids: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        """One token for each row, `[batch]`, in ops that every export format has."""
+        cell = Cell(self.model, axis=1)
+        x = self._vectors(self.input_weights(weights), ids)
+        new_state = []
+        for i, (h, c) in enumerate(state):
+            new_state.append(cell.step(x, h, c, within(weights, f"layer_{i}")))
+            x = self._with_residual(x, new_state[-1][0])
+        return x @ weights["projection/kernel"] if "projection/kernel" in weights else x, new_state
