@@ -1,0 +1,1 @@
+"""The replica interface and its implementations. `start` picks one; nothing else knows which."""

@@ -1,0 +1,86 @@
+"""Choose this process's devices, and refuse when they are not there."""
+
+import os
+from collections.abc import Sequence
+
+from lm.config import Config
+from lm.console import warn
+from lm.errors import UserError
+from lm.runtime import tf
+
+
+def _cpus(count: int) -> list[str]:
+    try:
+        tf.config.set_visible_devices([], "GPU")
+        if count > 1:
+            logical = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(
+                tf.config.list_physical_devices("CPU")[0], logical
+            )
+    except RuntimeError:  # TensorFlow has already run something, which fixes its devices.
+        if len(tf.config.list_logical_devices("CPU")) < count:
+            raise UserError(
+                f"TensorFlow has already started here with fewer than {count} logical CPUs. "
+                "Train in a new process."
+            ) from None
+    return [f"/CPU:{i}" for i in range(count)]
+
+
+def _gpus(ids: Sequence[int]) -> list[str]:
+    found = tf.config.list_physical_devices("GPU")
+    if not found:
+        raise UserError(
+            "GPUs were asked for, but TensorFlow finds none. Check the driver and "
+            "CUDA_VISIBLE_DEVICES, and install the `cuda` extra. To use CPUs, add --device=cpu."
+        )
+    if max(ids) >= len(found):
+        raise UserError(
+            f"This run needs {max(ids) + 1} GPUs, but TensorFlow finds {len(found)}. Lower "
+            "--num_gpus or the processes on this host, or check --gpu_ids and CUDA_VISIBLE_DEVICES."
+        )
+    try:
+        tf.config.set_visible_devices([found[i] for i in ids], "GPU")
+    except RuntimeError:
+        ids = [tf.config.get_visible_devices("GPU").index(found[i]) for i in ids]
+        return [f"/GPU:{i}" for i in ids]
+    return [f"/GPU:{i}" for i in range(len(ids))]
+
+
+def _on_gpus(config: Config, asked: bool) -> bool:
+    if config.device != "auto":
+        return config.device == "gpu"
+    if asked or tf.config.list_physical_devices("GPU"):
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
+        warn("CUDA_VISIBLE_DEVICES is set, but TensorFlow finds no GPU; using the CPU.")
+    return False
+
+
+def for_process(config: Config) -> list[str]:
+    if not _on_gpus(config, asked=bool(config.num_gpus or config.gpu_ids)):
+        return _cpus(config.num_gpus or len(config.gpu_ids or [0]))
+    return _gpus(
+        config.gpu_ids or range(config.num_gpus or len(tf.config.list_physical_devices("GPU")))
+    )
+
+
+def for_local_rank(config: Config, local_rank: int) -> list[str]:
+    """Under Horovod, where num_gpus has no say."""
+    if not _on_gpus(config, asked=bool(config.gpu_ids)):
+        return _cpus(1)
+    if config.gpu_ids:
+        if local_rank >= len(config.gpu_ids):
+            raise UserError("This host has more ranks than gpu_ids. Give an id for each rank.")
+        return _gpus([config.gpu_ids[local_rank]])
+    # With --gpus-per-task, Slurm shows each task only its own GPU.
+    own = "SLURM_GPUS_PER_TASK" in os.environ and len(tf.config.list_physical_devices("GPU")) == 1
+    return _gpus([0 if own else local_rank])
+
+
+def describe(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    name = f"{spec.device_type}:{spec.device_index}"
+    if spec.device_type != "GPU":
+        return name
+    physical = tf.config.get_visible_devices("GPU")[spec.device_index]
+    return f"{name} ({tf.config.experimental.get_device_details(physical).get('device_name')})"

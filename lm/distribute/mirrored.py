@@ -1,0 +1,69 @@
+"""MirroredStrategy in one process, and MultiWorkerMirroredStrategy across several.
+
+The strategy runs the replicas and sums between them. Each replica owns plain variables, which all
+apply the same update to the same sums; mirrored variables would sum a second time.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lm.config.groups import Cluster
+from lm.distribute.replicas import Replicas, T
+from lm.runtime import tf
+
+HOST_GROUP = 1 << 20  # Far from the small keys that the strategy gives its own groups.
+
+
+class _OnStrategy(Replicas):
+    strategy: tf.distribute.Strategy
+
+    def run(self, function: Callable[[int], T]) -> list[T]:
+        indices = self.strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group % len(self.devices)
+        )
+        on_replica = tf.autograph.experimental.do_not_convert(lambda i: function(i))
+        return list(
+            self.strategy.experimental_local_results(self.strategy.run(on_replica, (indices,)))
+        )
+
+    def _all_reduce(self, flat: tf.Tensor) -> tf.Tensor:
+        return tf.distribute.get_replica_context().all_reduce("SUM", flat)
+
+
+class Mirrored(_OnStrategy):
+    name = "MirroredStrategy"
+
+    def __init__(self, devices: Sequence[str], cluster: Cluster) -> None:
+        super().__init__(devices)
+        nccl = self.gpu and cluster.reduction == "nccl"
+        reduction = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
+        self.strategy = tf.distribute.MirroredStrategy(devices, reduction)
+
+
+class MultiWorker(_OnStrategy):
+    name = "MultiWorkerMirroredStrategy"
+
+    def __init__(self, rank: int, processes: int, gpu: bool, cluster: Cluster) -> None:
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=kinds.NCCL if gpu and cluster.reduction == "nccl" else kinds.RING
+        )
+        self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+        super().__init__(self.strategy.extended.worker_devices, rank, processes)
+        self._instances = itertools.count(HOST_GROUP)
+
+    def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
+        with tf.device("/CPU:0"):
+            total: NDArray[Any] = tf.raw_ops.CollectiveReduceV2(
+                input=values,
+                group_size=self.processes,
+                group_key=HOST_GROUP,
+                instance_key=next(self._instances),
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+            ).numpy()
+        return total

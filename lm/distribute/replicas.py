@@ -1,0 +1,111 @@
+"""The replica interface. As it stands it is one device; the backends override three methods."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.distribute.watchdog import Watchdog
+from lm.errors import UserError
+from lm.runtime import tf
+
+T = TypeVar("T")
+Arrays = dict[str, NDArray[Any]]
+PIECE_WORDS = 1 << 22
+
+
+class Replicas:
+    name = "one device"
+
+    def __init__(self, devices: Sequence[str], rank: int = 0, processes: int = 1) -> None:
+        self.devices = list(devices)
+        self.rank = rank
+        self.processes = processes
+        self.count = len(devices) * processes
+        self.local = range(rank * len(devices), (rank + 1) * len(devices))
+        """This process's replicas, by their numbers among all."""
+        self.gpu = "GPU" in self.devices[0]
+        self.is_chief = rank == 0
+        self.watchdog = Watchdog()
+
+    def run(self, function: Callable[[int], T]) -> list[T]:
+        """Call `function(i)` on each `devices[i]`."""
+        with tf.device(self.devices[0]):
+            return [function(0)]
+
+    def _all_reduce(self, flat: tf.Tensor) -> tf.Tensor:
+        """Within `run`: the sum over all replicas."""
+        return flat
+
+    def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
+        """On the host: the sum over processes of int64 or float64 values."""
+        return values
+
+    def sum(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Within `run`: sum each tensor over all replicas, in one all-reduce for each dtype.
+
+        Fusing here, and not by a backend's timing, fixes the order of additions.
+        """
+        sums = list(tensors)
+        earlier: list[tf.Tensor] = []
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors if self.count > 1):
+            group = {i: tensor for i, tensor in enumerate(tensors) if tensor.dtype == dtype}
+            with tf.control_dependencies(
+                earlier
+            ):  # Collectives must start in one order everywhere.
+                flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in group.values()], 0)
+            earlier = [self._all_reduce(flat)]
+            parts = tf.split(earlier[0], tf.stack([tf.size(tensor) for tensor in group.values()]))
+            for (i, tensor), part in zip(group.items(), parts, strict=True):
+                sums[i] = tf.ensure_shape(tf.reshape(part, tf.shape(tensor)), tensor.shape)
+        return sums
+
+    def total(self, values: Any) -> NDArray[np.float64]:
+        """On the host: the sum over processes."""
+        self.watchdog.beat()
+        return self._sum_processes(np.array(values, np.float64, ndmin=1))
+
+    def _merge(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Combine arrays in which each byte is set by at most one process, bit for bit."""
+        if self.processes == 1:
+            return array
+        words = np.zeros(-(-array.nbytes // 8), np.int64)
+        content = words.view(np.uint8)[: array.nbytes].view(array.dtype).reshape(array.shape)
+        content[...] = array
+        for start in range(0, len(words), PIECE_WORDS):
+            self.watchdog.beat()
+            piece = words[start : start + PIECE_WORDS]
+            piece[:] = self._sum_processes(piece)
+        return content
+
+    def gather(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Every process's `rows`, concatenated in order of rank."""
+        everyone = np.zeros((self.processes, *rows.shape), rows.dtype)
+        everyone[self.rank] = rows
+        return self._merge(everyone).reshape(-1, *rows.shape[1:])
+
+    def from_chief(self, function: Callable[[], Any]) -> Any:
+        """Call `function` on the chief alone. All get its JSON result, or its UserError."""
+        if self.processes == 1:
+            return function()
+        message = b""
+        if self.is_chief:
+            try:
+                message = json.dumps({"result": function()}).encode()
+            except (UserError, OSError) as error:
+                message = json.dumps({"error": str(error)}).encode()
+        size = int(self.total(len(message))[0])
+        reply = json.loads(self._merge(np.frombuffer(message or bytes(size), np.uint8)).tobytes())
+        if "error" in reply:
+            raise UserError(reply["error"])
+        return reply["result"]
+
+    def broadcast(self, arrays: Arrays) -> Arrays:
+        """The chief's arrays."""
+        kinds = self.from_chief(lambda: {k: [v.shape, v.dtype.str] for k, v in arrays.items()})
+        return {
+            name: self._merge(arrays[name] if self.is_chief else np.zeros(shape, dtype))
+            for name, (shape, dtype) in kinds.items()
+        }

@@ -1,0 +1,86 @@
+"""Pick the backend, prove that the replicas can talk, and watch them while they work."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from lm import console
+from lm.config import Config
+from lm.distribute import devices, launch
+from lm.distribute.horovod import Horovod
+from lm.distribute.mirrored import Mirrored, MultiWorker
+from lm.distribute.replicas import Replicas
+from lm.distribute.watchdog import Watchdog
+from lm.errors import PeerLost, UserError
+from lm.runtime import tf
+
+CONNECTION_ERRORS = (
+    tf.errors.UnknownError,
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.FailedPreconditionError,
+    tf.errors.InternalError,
+)
+OUT_OF_MEMORY = (
+    "Out of device memory. Lower --batch_size_per_gpu (and raise --iter_size to keep the global "
+    "batch), --bptt, --model.num_sampled or --eval_batch_size_per_gpu, or use --dtype=mixed."
+)
+CONTINUE = "Run the same command with --continue_learning to go on from the last checkpoint."
+
+
+def _backend(config: Config) -> Replicas:
+    if config.use_horovod:
+        return Horovod(config)
+    local = devices.for_process(config)
+    if place := launch.worker_place():
+        gpu = "GPU" in local[0]
+        if not gpu and len(local) > 1:
+            raise UserError("With TF_CONFIG, a process on CPUs is one replica. Drop --num_gpus.")
+        return MultiWorker(*place, gpu, config.cluster)
+    return Mirrored(local, config.cluster) if len(local) > 1 else Replicas(local)
+
+
+def _first_all_reduce(replicas: Replicas) -> None:
+    started = time.monotonic()
+    count = tf.function(
+        lambda: replicas.run(lambda _: replicas.sum([tf.ones([])])), autograph=False
+    )
+    answers = int(count()[0][0])
+    if answers != replicas.count:
+        raise UserError(
+            f"{answers} replicas answered, not {replicas.count}. Give each host as many."
+        )
+    console.say(f"First all-reduce over {answers} replicas: {time.monotonic() - started:.2f} s")
+
+
+@contextmanager
+def start(config: Config) -> Iterator[Replicas]:
+    launch.check(config)
+    limit = f"{config.cluster.timeout:g} s (cluster.timeout)"
+    stuck = (
+        f"The first all-reduce did not finish in {limit}. Check that every process started and can "
+        "reach the others. Between GPUs, NCCL hangs under some IOMMU settings: try "
+        "NCCL_P2P_DISABLE=1, or --cluster.reduction=copy."
+    )
+    with Watchdog().armed(config.cluster.timeout, stuck):
+        replicas = _backend(config)
+        console.mute(not replicas.is_chief)
+        if replicas.count > 1:
+            _first_all_reduce(replicas)
+    with ExitStack() as stack:
+        stack.callback(console.mute, False)
+        who = f"Rank {replicas.rank} of {replicas.processes}"
+        if replicas.processes > 1:
+            stalled = f"{who} made no progress for {limit}: a rank is dead or stalled. {CONTINUE}"
+            stack.enter_context(replicas.watchdog.armed(config.cluster.timeout, stalled))
+        try:
+            yield replicas
+        except (tf.errors.ResourceExhaustedError, MemoryError):
+            raise UserError(OUT_OF_MEMORY) from None
+        except CONNECTION_ERRORS as error:
+            if replicas.processes == 1:
+                raise
+            cause = " ".join(error.message.split())[-300:]
+            raise PeerLost(f"{who} lost contact with another rank. {CONTINUE} ({cause})") from None
