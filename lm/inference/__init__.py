@@ -1,0 +1,1 @@
+"""Using a model: evaluation, the neural cache, dynamic evaluation, scoring, generation, export."""

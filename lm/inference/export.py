@@ -1,0 +1,125 @@
+"""--mode=export: write `step(ids, state) -> (log_probs, state)`, and check it against the checkpoint."""
+
+import importlib.util
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.config import Config
+from lm.console import say, warn
+from lm.corpus.layout import layout
+from lm.corpus.tokenizer import UNK
+from lm.errors import UserError
+from lm.inference.formats import FORMATS, Step
+from lm.inference.model import LanguageModel
+from lm.model import decoding
+from lm.model.network import Network
+from lm.runs.checkpoints import Arrays
+from lm.runs.folder import RunFolder
+from lm.runtime import tf
+from lm.storage import write_json
+
+FORMAT = 1
+CHECK_ROWS, CHECK_STEPS = 8, 128
+TOLERANCE = 1e-3
+INT8_TOLERANCE = 0.03
+MAX_SINGLE_FILE = 2**31 - 2**20
+"""FlatBuffers and Protocol Buffers hold at most 2 GiB."""
+
+
+def _chosen(config: Config, weight_bytes: int) -> list[str]:
+    chosen = []
+    for name in config.export.formats or FORMATS:
+        problem = ""
+        if not all(map(importlib.util.find_spec, FORMATS[name].modules)):
+            problem = f"{name} needs the `{FORMATS[name].extra}` extra: pip install '.[{FORMATS[name].extra}]'"
+        elif name != "savedmodel" and weight_bytes > MAX_SINGLE_FILE:
+            problem = f"{name} holds at most 2 GiB of weights; use savedmodel"
+        if problem and config.export.formats:
+            raise UserError(f"{problem}.")
+        if problem:
+            say(f"Skipped: {problem}.")
+        else:
+            chosen.append(name)
+    return chosen
+
+
+def _module(config: Config, vocab_size: int, weights: Arrays, state_size: int) -> tf.Module:
+    network = Network(config, layout(config.model, vocab_size), tf.float32, gpu=False)
+    module = tf.Module()
+    module.weights = {name: tf.Variable(value, trainable=False) for name, value in weights.items()}
+
+    def step(ids: tf.Tensor, state: tf.Tensor) -> dict[str, tf.Tensor]:
+        values = {name: variable.read_value() for name, variable in module.weights.items()}
+        log_probs, state = decoding.step(network, values, ids, state)
+        return {"log_probs": log_probs, "state": state}
+
+    inputs = [
+        tf.TensorSpec([None], tf.int32, "ids"),
+        tf.TensorSpec([None, state_size], tf.float32, "state"),
+    ]
+    module.step = tf.function(step, inputs, autograph=False)
+    return module
+
+
+def _compare(step: Step, model: LanguageModel, ids: NDArray[np.int32]) -> dict[str, float]:
+    """Run both over `ids` `[time, batch]`, each carrying its own state."""
+    ours = theirs = model.initial_state(ids.shape[1])
+    largest, excess = [], []
+    for inputs, targets in itertools.pairwise(ids):
+        expected, ours = model.step(inputs, ours)
+        found, theirs = step(inputs, theirs)
+        difference = expected - np.asarray(found)
+        largest.append(np.abs(difference).max())
+        excess.append(difference[np.arange(len(targets)), targets].mean())
+    return {
+        "max_difference": float(np.max(largest)),
+        "perplexity_ratio": float(np.exp(np.mean(excess))),
+    }
+
+
+def export(config: Config, run: RunFolder) -> dict[str, Any]:
+    """A file reaches the export folder only once it has passed its check."""
+    progress, weights = run.checkpoints.read_model(config.restore_best_checkpoint)
+    tokenizer = run.corpus.tokenizer
+    names = _chosen(config, sum(value.nbytes for value in weights.values()))
+    folder = Path(config.export.folder or run.path / "export").expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    ids = np.resize(run.corpus.ids("valid"), (CHECK_ROWS, CHECK_STEPS + 1)).T.astype(
+        np.int32, order="C"
+    )
+    results: dict[str, Any] = {}
+    with tf.device("/CPU:0"), tempfile.TemporaryDirectory(dir=folder) as work:
+        model = LanguageModel(config, tokenizer, weights, "/CPU:0")
+        state_size = model.initial_state().shape[1]
+        module = _module(config, len(tokenizer), weights, state_size)
+        for name in names:
+            draft, path = (Path(home, FORMATS[name].file) for home in (work, folder))
+            FORMATS[name].write(module, draft)
+            check = _compare(FORMATS[name].open(draft), model, ids)
+            if name != "litert_int8" and not check["max_difference"] <= TOLERANCE:
+                raise UserError(
+                    f"The {name} export differs from the checkpoint by {check['max_difference']:.2g} "
+                    "in a log-probability, and was not kept. Check the converter's version against "
+                    "constraints.txt."
+                )
+            if not check["perplexity_ratio"] <= 1 + INT8_TOLERANCE:
+                warn(f"{name} raises the perplexity by {check['perplexity_ratio'] - 1:.1%}.")
+            shutil.rmtree(path, ignore_errors=True)
+            draft.replace(path)
+            size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+            results[name] = {"path": str(path), "bytes": size, **check}
+            say(f"Wrote {path}")
+    tokenizer.save(folder)
+    facts = {"step": progress["step"], "vocab_size": len(tokenizer), "state_size": state_size}
+    write_json(
+        folder / "export.json",
+        FORMAT,
+        facts | {"eos_id": tokenizer.eos, "unk_id": tokenizer.index[UNK]},
+    )
+    return results

@@ -1,0 +1,47 @@
+"""--mode=eval: evaluate a saved run on a split or on any text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from lm.config import Config
+from lm.corpus.layout import layout
+from lm.corpus.prepare import encode
+from lm.corpus.store import Size
+from lm.distribute.start import start
+from lm.errors import UserError
+from lm.inference.evaluation import Evaluator, Text, split_text
+from lm.inference.memory import Memory
+from lm.inference.model import check_fits
+from lm.runs.folder import RunFolder
+from lm.runtime import tf
+
+
+def evaluate_run(
+    config: Config, run: RunFolder, name: str, blocks: Iterable[str] | None = None
+) -> dict[str, Any]:
+    """`name` is a split, unless `blocks` are given."""
+    tokenizer = run.corpus.tokenizer
+    if blocks is None:
+        text = split_text(run.corpus, name, config)
+    else:
+        size = Size()
+        chunks = list(encode(blocks, tokenizer, size))
+        if not chunks:
+            raise UserError(f"{name} is empty: there is nothing to evaluate.")
+        text = Text(name, np.concatenate(chunks), size)
+    progress, arrays = run.checkpoints.read_model(config.restore_best_checkpoint)
+    check_fits(config, len(tokenizer), arrays)
+    with start(config) as replicas:
+        weights = []
+        for device in replicas.devices:
+            with tf.device(device):
+                weights.append({key: tf.identity(value) for key, value in arrays.items()})
+        del arrays
+        evaluator = Evaluator(config, layout(config.model, len(tokenizer)), tokenizer.eos, replicas)
+        method = None
+        if config.eval.cache_size or config.eval.dynamic:
+            with tf.device(replicas.devices[0]):
+                method = Memory(run, progress["step"], evaluator, weights[0]).log_probs
+        return evaluator.evaluate(weights, text, method) | {"rank": replicas.rank}

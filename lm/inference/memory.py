@@ -1,0 +1,134 @@
+"""Test-time memory: the cache, dynamic evaluation or both, tuned on the validation split.
+
+Tuned values are kept in the run folder's tuning.json, under the checkpoint and settings they fit.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.config import Config
+from lm.console import say, warn
+from lm.corpus.tokenizer import Ids
+from lm.inference import cache
+from lm.inference.dynamic import DynamicEvaluation
+from lm.inference.evaluation import Evaluator, segments_of, split_text
+from lm.inference.scorer import Observer, Segments
+from lm.model.ops import Weights
+from lm.runs.folder import RunFolder
+from lm.runtime import tf
+from lm.storage import read_json, write_json
+
+FORMAT = 1
+CACHE_TUNING_TOKENS, DYNAMIC_TUNING_TOKENS = 60_000, 12_000
+RELATIVE_THETAS = 2 ** np.arange(0, 6, 0.5)
+"""To try, as multiples of one over the states' mean square length."""
+SHARES = np.arange(0, 0.6, 0.01)
+
+
+def _descend(loss_at: Callable[[float], float], start: float, factor: float) -> float:
+    """Move by `factor`, up or else down, for as long as the loss falls."""
+    best, best_loss = start, loss_at(start)
+    for step in (factor, 1 / factor):
+        for _ in range(6):
+            if not (loss := loss_at(best * step)) < best_loss:
+                break
+            best, best_loss = best * step, loss
+        if best != start:
+            break
+    return best
+
+
+class Memory:
+    def __init__(self, run: RunFolder, step: int, evaluator: Evaluator, weights: Weights) -> None:
+        self.run, self.step, self.evaluator, self.weights = run, step, evaluator, weights
+        self.config: Config = evaluator.config
+        self.values: dict[str, float] = {}
+        settings = self.config.eval
+        if settings.dynamic:
+            self.dynamic = DynamicEvaluation(
+                self.config, run.corpus, weights, evaluator.replicas.gpu
+            )
+            self._settle(
+                ("dynamic_rate", "dynamic_decay"), self._tune_dynamic, settings.dynamic_window
+            )
+        if settings.cache_size:
+            self._settle(("cache_theta", "cache_lambda"), self._tune_cache, settings.cache_size)
+
+    def _settle(
+        self, names: tuple[str, str], tune: Callable[..., tuple[float, float]], size: int
+    ) -> None:
+        """Take the two values from the config, else from the run folder, else from `tune`."""
+        given = [getattr(self.config.eval, name) for name in names]
+        path = self.run.path / "tuning.json"
+        kept = read_json(path, FORMAT) if path.exists() else {}
+        key = (
+            f"step {self.step}, {names[0].split('_')[0]} {size}, given {given}, after {self.values}"
+        )
+        if None in given and key not in kept:
+            say(f"Tuning {' and '.join(names)} on the validation split")
+            kept[key] = dict(zip(names, tune(*given), strict=True))
+            try:
+                if self.evaluator.replicas.is_chief:
+                    write_json(path, FORMAT, kept)
+            except OSError as error:
+                warn(f"The tuned values could not be kept in {path}: {error.strerror}.")
+        self.values |= kept[key] if None in given else dict(zip(names, given, strict=True))
+        say(", ".join(f"eval.{name}={self.values[name]:.4g}" for name in names))
+
+    def _validation(self, tokens: int) -> tuple[Ids, Segments]:
+        ids = split_text(self.run.corpus, "valid", self.config).ids
+        segments = segments_of(
+            ids, self.config, self.evaluator.scorer.eos, self.config.eval.dynamic
+        )
+        return ids[:tokens], np.minimum(segments[segments[:, 0] < tokens], tokens)
+
+    def _beat(self, _window: Any) -> None:
+        self.evaluator.replicas.watchdog.beat()
+
+    def _tune_dynamic(self, rate: float | None, decay: float | None) -> tuple[float, float]:
+        ids, segments = self._validation(DYNAMIC_TUNING_TOKENS)
+
+        def loss(rate: float, decay: float) -> float:
+            return -float(self.dynamic.log_probs(ids, segments, [self._beat], rate, decay).mean())
+
+        first_decay = 0.002 if decay is None else decay
+        best_rate = _descend(lambda x: loss(x, first_decay), 0.01, 2) if rate is None else rate
+        return best_rate, _descend(
+            lambda x: loss(best_rate, x), first_decay, 3
+        ) if decay is None else decay
+
+    def _tune_cache(self, theta: float | None, share: float | None) -> tuple[float, float]:
+        ids, segments = self._validation(CACHE_TUNING_TOKENS)
+        sample = next(self.evaluator.scorer.windows(self.weights, ids, segments))
+        square = float(tf.reduce_mean(tf.reduce_sum(sample.features[:, 0] ** 2, -1)))
+        thetas = (RELATIVE_THETAS / max(square, 1e-12)).tolist() if theta is None else [theta]
+        votes = cache.Cache(ids, self.config.eval.cache_size, thetas)
+        log_probs = self._without_cache(self.weights, ids, segments, [votes, self._beat])
+        gains = {
+            (theta, share): cache.mixed(log_probs, chances, share).sum()
+            for theta, chances in zip(thetas, votes.chances, strict=True)
+            for share in (SHARES.tolist() if share is None else [share])
+        }
+        return max(gains, key=gains.__getitem__)
+
+    def _without_cache(
+        self, weights: Weights, ids: Ids, segments: Segments, observers: Sequence[Observer]
+    ) -> NDArray[np.floating]:
+        if not self.config.eval.dynamic:
+            return self.evaluator.scorer.log_probs(weights, ids, segments, observers)
+        if not len(segments):  # The work of another replica.
+            return np.zeros(len(ids))
+        rate, decay = self.values["dynamic_rate"], self.values["dynamic_decay"]
+        return self.dynamic.log_probs(ids, segments, observers, rate, decay)
+
+    def log_probs(
+        self, weights: Weights, ids: Ids, segments: Segments, observers: Sequence[Observer] = ()
+    ) -> NDArray[np.floating]:
+        if not self.config.eval.cache_size:
+            return self._without_cache(weights, ids, segments, observers)
+        votes = cache.Cache(ids, self.config.eval.cache_size, [self.values["cache_theta"]])
+        log_probs = self._without_cache(weights, ids, segments, [votes, *observers])
+        return cache.mixed(log_probs, votes.chances[0], self.values["cache_lambda"])

@@ -1,0 +1,54 @@
+"""N-best rescoring: add the model's opinion to each hypothesis, and keep each utterance's best."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from lm.config.groups import Score
+from lm.corpus.text import text_value
+from lm.errors import UserError
+from lm.inference.model import LanguageModel
+
+Record = dict[str, Any]
+ID_FIELDS = ("id", "utterance_id", "utt_id")
+SCORE_FIELDS = ("acoustic_score", "am_score", "score")
+
+
+def _field(record: Record, names: tuple[str, ...], place: str) -> Any:
+    for name in names:
+        if name in record:
+            return record[name]
+    raise UserError(f"{place} has no '{names[0]}'. A hypothesis needs id, text and acoustic_score.")
+
+
+def read(records: Iterable[tuple[str, Record]]) -> list[Record]:
+    """Check every hypothesis before any is scored."""
+    hypotheses = []
+    for place, record in records:
+        utterance, score = _field(record, ID_FIELDS, place), _field(record, SCORE_FIELDS, place)
+        if not isinstance(utterance, str | int):
+            raise UserError(f"{place}: the id must be text or a whole number.")
+        if type(score) not in (int, float) or not math.isfinite(score):
+            raise UserError(f"{place}: the acoustic score must be a finite number, not {score!r}.")
+        text = text_value(_field(record, ("text",), place), "text", place)
+        hypotheses.append(record | {"id": utterance, "text": text, "acoustic_score": score})
+    return hypotheses
+
+
+def best(model: LanguageModel, hypotheses: list[Record], settings: Score) -> list[Record]:
+    """In order of first appearance. An utterance's hypotheses need not be together."""
+    chosen: dict[str | int, Record] = {}
+    scores = model.score_stream(hypothesis["text"] for hypothesis in hypotheses)
+    for hypothesis, line in zip(hypotheses, scores, strict=True):
+        total = (
+            hypothesis["acoustic_score"]
+            + settings.lm_weight * line.log_prob
+            + settings.length_bonus * len(line.text.split())
+            - settings.unknown_penalty * sum(token.unknown for token in line.tokens)
+        )
+        if hypothesis["id"] not in chosen or total > chosen[hypothesis["id"]]["total_score"]:
+            chosen[hypothesis["id"]] = hypothesis | {
+                "log_prob": line.log_prob,
+                "total_score": total,
+            }
+    return list(chosen.values())
