@@ -1,0 +1,1 @@
+"""Training. Read `loop`, then `step`, then `update`."""

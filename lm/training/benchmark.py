@@ -1,0 +1,34 @@
+"""--benchmark: time training steps, and write nothing."""
+
+from typing import Any
+
+from lm.config import Config
+from lm.corpus.store import Corpus
+from lm.distribute.start import start
+from lm.training import summary
+from lm.training.feed import feed
+from lm.training.meter import Meter
+from lm.training.schedule import learning_rate
+from lm.training.trainer import Trainer
+
+
+def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[str, Any]:
+    with start(config) as replicas:
+        trainer = Trainer(config, corpus, replicas)
+        summary.announce(trainer)
+        batches, meter = feed(trainer.batches, replicas, 0, steps), Meter(trainer)
+        for step in range(steps):
+            if step == untimed:
+                trainer.counters()
+                meter.read()
+            rate = learning_rate(config, step, trainer.total_steps, trainer.steps_per_epoch)
+            trainer.step(meter.take(batches), rate)
+            replicas.watchdog.beat()
+        loss = trainer.counters()["loss"]
+        facts = {
+            "steps": steps - untimed,
+            "replicas": replicas.count,
+            "loss": loss,
+            "rank": replicas.rank,
+        }
+        return meter.read() | facts

@@ -1,0 +1,106 @@
+"""lstm-lm-check: do 1 to N GPUs compute the same model here, and how well do they scale?
+
+Other flags go to each run, as in `lstm-lm-check --device=cpu --num_gpus=2 --batch_size_per_gpu=4`.
+The text is random, with WikiText-103's vocabulary size, so nothing is downloaded.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lm.errors import EXIT_USER_ERROR, UserError
+
+ROWS_A_REPLICA, STEPS = 4, 10
+TOLERANCES = {"float32": 1e-3, "mixed": 1e-2, "mixed_bfloat16": 1e-2}
+COMMAND = [sys.executable, "-c", "import sys, lm.cli; sys.exit(lm.cli.main())", "--benchmark"]
+
+
+def write_text(folder: Path, words: int, repeats: int = 15) -> None:
+    """Every word once, and more drawn by Zipf's law."""
+    random = np.random.default_rng(0)
+    chances = 1 / np.arange(10, words + 10)
+    ids = np.append(
+        np.arange(words), random.choice(words, repeats * words, p=chances / chances.sum())
+    )
+    lines = [
+        " ".join(map(str, line)) for line in np.array_split(random.permutation(ids), words // 4)
+    ]
+    for split, part in [("train", lines), ("valid", lines[:10])]:
+        (folder / f"{split}.txt").write_text("\n".join(part))
+
+
+def _run(*flags: str) -> dict[str, Any]:
+    done = subprocess.run([*COMMAND, *flags], capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(done.stderr.rpartition("Error: ")[2].strip())
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _numerics(flags: list[str], most: int) -> bool:
+    """Against float32 on one CPU, which runs the loop and not cuDNN, at one global batch."""
+    rows = ROWS_A_REPLICA * most
+
+    def loss(replicas: int, dtype: str, *more: str) -> float:
+        batch = [f"--num_gpus={replicas}", f"--batch_size_per_gpu={rows // replicas}", "--bptt=16"]
+        steps = [f"--bench_steps={STEPS}", "--schedule.warmup_steps=0", "--loss_scale.initial=1024"]
+        return _run(*flags, *batch, *steps, f"--dtype={dtype}", *more)["loss"] or float("nan")
+
+    reference, passed = loss(1, "float32", "--device=cpu"), True
+    print(f"Mean loss of {STEPS} steps. On one CPU in float32: {reference:.5f}\n")
+    print("| Replicas | dtype | Loss | Relative difference | |\n|---|---|---|---|---|")
+    for replicas, dtype in dict.fromkeys(
+        [(1, "float32"), *((most, dtype) for dtype in TOLERANCES)]
+    ):
+        found = loss(replicas, dtype)
+        difference = abs(found / reference - 1)
+        close = difference <= TOLERANCES[dtype]
+        passed &= close
+        print(
+            f"| {replicas} | {dtype} | {found:.5f} | {difference:.1e} | {'ok' if close else 'FAILED'} |",
+            flush=True,
+        )
+    return passed
+
+
+def _scaling(flags: list[str], most: int) -> None:
+    print(
+        "\n| Replicas | Tokens/s | Speed-up | TFLOP/s | Data wait | Peak GiB |\n|---|---|---|---|---|---|"
+    )
+    single = 0.0
+    for replicas in range(1, most + 1):
+        result = _run("--bench_steps=60", *flags, f"--num_gpus={replicas}")
+        speed = result["tokens_per_second"]
+        single = single or speed
+        print(
+            f"| {replicas} | {speed:,.0f} | {speed / single:.2f} | {result['flops_per_second'] / 1e12:.2f} | "
+            f"{result['data_wait_share']:.0%} | {result.get('peak_gpu_gib', result['peak_rss_gib']):.1f} |",
+            flush=True,
+        )
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="lstm-lm-check", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--num_gpus", type=int, help="the most replicas; by default, every GPU")
+    parser.add_argument("--words", type=int, default=267_733, help="size of the random vocabulary")
+    args, given = parser.parse_known_args(argv)
+    with tempfile.TemporaryDirectory() as text, tempfile.TemporaryDirectory() as prepared:
+        write_text(Path(text), args.words)
+        flags = ["--config_file=lstm-wkt103-mixed", f"--data_root={text}", "--device=gpu"]
+        flags += [f"--processed_data_folder={prepared}", *given]
+        try:
+            most = (
+                args.num_gpus
+                or _run(*flags, "--bench_steps=1", "--batch_size_per_gpu=1")["replicas"]
+            )
+            passed = _numerics(flags, most)
+            _scaling(flags, most)
+        except UserError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return EXIT_USER_ERROR
+    return 0 if passed else 1

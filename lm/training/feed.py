@@ -1,0 +1,73 @@
+"""The tf.data pipeline. It is built and read on the host, and only tensors reach a device."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lm.corpus.batches import Batches, HostBatch
+from lm.distribute.replicas import Replicas
+from lm.model.ops import Weights
+from lm.runtime import tf
+
+AHEAD = 2
+TIMED = ("inputs", "targets", "input_slots", "target_slots")
+
+
+def specs(example: HostBatch, time: int | None) -> dict[str, tf.TensorSpec]:
+    """A batch's types. The block and the clusters vary in size, and leave that axis open."""
+    found = {}
+    for name, value in example.items():
+        shape: list[int | None] = list(value.shape)
+        if name in TIMED:
+            shape[1] = time
+        elif name == "block" or name.startswith("cluster"):
+            shape[name != "block"] = None
+        found[name] = tf.TensorSpec(shape, value.dtype)
+    return found
+
+
+def _dataset(batches: Batches, local: Sequence[int], start: int, stop: int) -> tf.data.Dataset:
+    types = specs(batches.at(start, local[:1])[0], time=None)
+
+    def arrays(step: Any) -> list[Any]:
+        return [batch[name] for batch in batches.at(int(step), local) for name in types]
+
+    def tensors(step: tf.Tensor) -> tuple[Weights, ...]:
+        dtypes = [spec.dtype for spec in types.values()] * len(local)
+        values = iter(tf.numpy_function(arrays, [step], dtypes))
+        return tuple({name: next(values) for name in types} for _ in local)
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    steps = tf.data.Dataset.range(start, stop)
+    return steps.map(tf.autograph.experimental.do_not_convert(tensors)).with_options(options)
+
+
+def feed(
+    batches: Batches, replicas: Replicas, start: int, stop: int
+) -> Iterator[tuple[Weights, ...]]:
+    """For each step, a batch for each local replica, already on its device.
+
+    The prefetching thread is ours. tf.data's own can deadlock: an iterator's destructor holds
+    Python's lock while it waits for a thread that needs the lock to build a batch.
+    """
+    with tf.device("/CPU:0"):
+        iterator = iter(_dataset(batches, replicas.local, start, stop))
+
+    def on_device(batch: Weights, device: str) -> Weights:
+        if device.endswith(("/CPU:0", ":CPU:0")):
+            return batch
+        with tf.device(device):
+            return {name: tf.identity(value) for name, value in batch.items()}
+
+    def fetch() -> tuple[Weights, ...]:
+        return tuple(map(on_device, next(iterator), replicas.devices))
+
+    with ThreadPoolExecutor(1) as thread:
+        ahead = deque(thread.submit(fetch) for _ in range(min(AHEAD, stop - start)))
+        for step in range(start, stop):
+            if step + AHEAD < stop:
+                ahead.append(thread.submit(fetch))
+            yield ahead.popleft().result()

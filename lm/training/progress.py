@@ -1,0 +1,47 @@
+"""How far a run has come, and what its validations have decided. It is saved with each checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm.config import Config
+from lm.console import say
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    """Time in training steps, without validation and saving."""
+    rate_factor: float = 1.0
+    averaging: bool = False
+    history: list[float] = field(default_factory=list)
+    """Losses of the scheduled validations. One at an unscheduled stop decides nothing, so that a
+    continued run equals one that never stopped."""
+    best_loss: float | None = None
+    last_validation: dict[str, Any] = field(default_factory=dict)
+
+    def react(self, loss: float, config: Config) -> None:
+        """Take in a scheduled validation."""
+        older = self.history[: -config.averaging.patience]
+        if config.averaging.kind == "asgd" and not self.averaging and older and loss > min(older):
+            self.averaging = True
+            say("Validation has stopped improving: averaging begins.")
+        self.history.append(loss)
+        since_best = len(self.history) - 1 - self.history.index(min(self.history))
+        schedule = config.schedule
+        if schedule.plateau_patience and since_best and since_best % schedule.plateau_patience == 0:
+            self.rate_factor *= schedule.plateau_factor
+            say(
+                f"Validation is on a plateau: the rate is now {self.rate_factor:g} of the schedule's."
+            )
+        if self.is_stale(config):
+            say(f"No new best in {since_best} validations: stopping early.")
+
+    def is_stale(self, config: Config) -> bool:
+        patience = config.schedule.stop_patience
+        older = self.history[:-patience] if patience else []
+        return bool(older) and min(older) == min(self.history)
+
+    def averages(self, config: Config) -> bool:
+        start = config.averaging.start_step
+        return self.averaging or (start is not None and self.step >= start)

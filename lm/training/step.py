@@ -1,0 +1,90 @@
+"""The training step, the same for one device and for every backend. It takes dense tensors alone."""
+
+from typing import Any
+
+from lm.config import Config
+from lm.distribute.replicas import Replicas
+from lm.model.dropout import Noise
+from lm.model.gradients import window_gradients
+from lm.model.network import Network, within
+from lm.model.ops import Weights, compiled, f32, scan
+from lm.runtime import tf
+from lm.training import loss_scale
+from lm.training.state import TrainState
+from lm.training.update import update
+
+SHARED = ("key", "carry", "block", "negative_slots", "log_chances")
+"""Entries of a host batch that have no axis for accumulation."""
+
+
+@compiled
+def _usable(carried: Weights, carry: tf.Tensor) -> Weights:
+    """Zero the state if it does not carry over, and in rows where it is not finite: those would
+    otherwise spoil every later step."""
+    sums = sum(tf.reduce_sum(part, -1, keepdims=True) for part in carried.values())
+    usable = tf.math.is_finite(sums) & (carry > 0)
+    return {name: tf.where(usable, part, 0.0) for name, part in carried.items()}
+
+
+class ReplicaStep:
+    def __init__(
+        self, config: Config, network: Network, replicas: Replicas, state: TrainState, eos: int
+    ) -> None:
+        self.config, self.network, self.replicas, self.state = config, network, replicas, state
+        self.eos = eos
+        self.update = compiled(lambda *arguments: update(config, state, *arguments))
+
+    def _window(self, weights: Weights, batch: Weights, token_weight: tf.Tensor) -> Any:
+        if self.config.data.sentences:
+            batch = {**batch, "keep": f32(tf.not_equal(batch["inputs"], self.eos))}
+        layers = range(len(self.config.model.layers))
+        before = [(batch[f"h_{i}"], batch[f"c_{i}"]) for i in layers]
+        noise = Noise(batch["key"], batch["rows"])
+        losses, gradients, output = window_gradients(
+            self.network, weights, self.state.trained, batch, before, token_weight, noise
+        )
+        return (tf.reduce_sum(losses), gradients), [part for pair in output.state for part in pair]
+
+    def gradients(self, weights: Weights, batch: Weights) -> tuple[tf.Tensor, Weights]:
+        """This replica's share of the mean loss, and of the scaled loss's gradients."""
+        tokens = batch["inputs"].shape.num_elements() * self.replicas.count
+        token_weight = loss_scale.current(self.config, self.state.read("scaler")) / tokens
+        carried = self.state.read("carried")
+        shared = {name: value for name, value in batch.items() if name in SHARED}
+        parts = {name: value for name, value in batch.items() if name not in SHARED}
+        parts |= _usable(carried, batch["carry"])
+
+        def accumulate(totals: Any, part: Weights) -> Any:
+            results, after = self._window(weights, {**shared, **part}, token_weight)
+            return tf.nest.map_structure(_add, totals, results), after
+
+        if self.config.iter_size == 1:
+            part = {name: value[0] for name, value in parts.items()}
+            (loss, gradients), after = self._window(weights, shared | part, token_weight)
+            after = [value[None] for value in after]
+        else:
+            zeros = (0.0, {name: tf.zeros_like(weights[name]) for name in self.state.trained})
+            (loss, gradients), after = scan(accumulate, zeros, parts, [tf.float32] * len(carried))
+        for name, value in zip(carried, after, strict=True):
+            self.state.variables[f"carried/{name}"].assign(value)
+        return loss / tokens, gradients
+
+    def __call__(self, batch: Weights, controls: tf.Tensor) -> tf.Tensor:
+        """`controls` are the learning rate, whether averaging has begun, and this process's two
+        wishes to stop. Those travel with the loss, and their sums over replicas are returned."""
+        rows = self.state.gather_rows(batch["block"]) if self.state.by_row else {}
+        loss, gradients = self.gradients(
+            self.state.read("weights") | within(rows, "weights"), batch
+        )
+        wire = self.config.cluster.wire_dtype
+        sent = [tf.cast(gradient, wire) for gradient in gradients.values()]
+        loss, stop, *sums = self.replicas.sum([loss, controls[2:], *sent])
+        summed = dict(zip(gradients, sums, strict=True))
+        rows = self.update(rows, summed, loss, controls[0], controls[1])
+        if rows:
+            self.state.scatter_rows(batch["block"], rows)
+        return stop
+
+
+def _add(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(total + part, tf.convert_to_tensor(total).shape)
