@@ -1,0 +1,34 @@
+"""The WikiText-103 recipe for best perplexity: deep, residual, with tied adaptive inputs.
+
+It follows Merity, Keskar and Socher's "An Analysis of Neural Language Modeling at Multiple Scales"
+(2018), with LSTM layers for their QRNN, and aims at their test perplexity of 33.0. It has not been
+run to the end here. The input scale, the linear decay and the weight decay come from the
+WikiText-2 runs.
+"""
+
+from lm import Config
+
+config = Config(
+    logdir="runs/wkt103-adaptive",
+    data_root="wikitext-103",
+    batch_size_per_gpu=64,
+    bptt=140,
+    num_epochs=14,
+    eval_steps=2000,
+    save_checkpoint_steps=2000,
+    restore_best_checkpoint=True,
+    dtype="mixed",
+    max_grad_norm=0.25,
+    model={
+        "embedding_size": 512,
+        "layers": [2048, 2048, 2048, 2048],
+        "residual": True,
+        "input_scale": 4,
+        "softmax": "adaptive",
+        "cutoffs": [2800, 20000, 76000],
+        "cluster_shrink": 1.6,
+    },
+    dropout={"input": 0.1, "hidden": 0.1, "output": 0.1},
+    optimizer={"kind": "adamw", "learning_rate": 1e-3, "beta2": 0.99, "weight_decay": 0.02},
+    schedule={"kind": "polynomial", "warmup_steps": 500, "hold_fraction": 0.4},
+)

@@ -1,0 +1,32 @@
+"""WikiText-103 in mixed precision with a sampled softmax: the shape of OpenSeq2Seq's model, on the
+standard LSTM cell so that cuDNN runs it. It takes every visible GPU.
+
+It has not been run to the end here, and its rate and dropout are not tuned.
+"""
+
+from lm import Config
+
+config = Config(
+    logdir="runs/wkt103-mixed",
+    data_root="wikitext-103",
+    batch_size_per_gpu=224,
+    bptt=96,
+    num_epochs=20,
+    eval_steps=1000,
+    save_checkpoint_steps=1000,
+    print_loss_steps=50,
+    restore_best_checkpoint=True,
+    dtype="mixed",
+    loss_scaling="Backoff",
+    max_grad_norm=0.5,
+    model={
+        "embedding_size": 320,
+        "layers": [1024, 1024, 320],
+        "input_scale": 4,
+        "softmax": "sampled",
+        "num_sampled": 8192,
+    },
+    dropout={"input": 0.1, "hidden": 0.1, "output": 0.1},
+    optimizer={"kind": "adam", "learning_rate": 2e-3, "beta2": 0.99},
+    schedule={"kind": "polynomial", "warmup_steps": 200, "hold_fraction": 0.3},
+)

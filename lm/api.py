@@ -1,0 +1,47 @@
+"""The public functions. Each imports its machinery when called, so that `import lm` is quick."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lm.config import Config
+from lm.config.overrides import flatten
+
+if TYPE_CHECKING:
+    from lm.inference.model import LanguageModel
+
+
+def load_config(file: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a config file or a shipped config. `overrides` go by dotted name, as flags do."""
+    from lm import resolve
+
+    return resolve.training_config(file, flatten(overrides or {}), "train_eval")
+
+
+def train(
+    config: Config | str | Path,
+    *,
+    validate: bool = True,
+    continue_learning: bool | Literal["auto"] = False,
+) -> dict[str, Any]:
+    """Train into `config.logdir`, as `--mode=train_eval` does (`train` if not `validate`).
+
+    Returns the last `step`, why the run `stopped` short (or None), and the last validation.
+    """
+    from lm import resolve
+    from lm.training.options import Options
+
+    config = config if isinstance(config, Config) else load_config(config)
+    return resolve.train(config, Options(validate, continue_learning))
+
+
+def load(
+    run: str | Path, *, best: bool | None = None, device: Literal["auto", "gpu", "cpu"] = "auto"
+) -> "LanguageModel":
+    """Open a run folder's model: its best checkpoint or its latest, by default as its config says."""
+    from lm import resolve
+
+    changes = {"logdir": run, "device": device}
+    if best is not None:
+        changes["restore_best_checkpoint"] = str(best)
+    return resolve.model(*resolve.trained_run(None, changes, "score"))

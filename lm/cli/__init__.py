@@ -1,0 +1,36 @@
+"""The command line."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from lm.cli import arguments
+from lm.errors import EXIT_PEER_LOST, EXIT_USER_ERROR, PeerLost, UserError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        if {"-h", "--help"} & set(argv):
+            print(arguments.help_text(), flush=True)
+            return 0
+        flags, changes = arguments.parse(argv)
+        from lm.cli import modes
+
+        return modes.run(flags, changes)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return EXIT_USER_ERROR
+    except PeerLost as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        os._exit(EXIT_PEER_LOST)  # An orderly shutdown would wait for the lost process.
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,121 @@
+"""Flags, which say what to do, and settings, which go to the config."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Annotated, Literal, get_args, get_origin
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic.fields import FieldInfo
+
+from lm.config.groups import Group
+from lm.config.overrides import FIELDS, unknown_key
+from lm.errors import UserError
+from lm.openseq2seq.keys import TOP_LEVEL
+from lm.places import SHIPPED_CONFIGS
+
+Mode = Literal["prepare", "train", "train_eval", "eval", "infer", "score", "export"]
+
+
+class Flags(Group):
+    config_file: str | None = None
+    """A config file, ours or OpenSeq2Seq's, or a shipped config's name"""
+    mode: Mode = "train"
+    """The last four work from --logdir alone"""
+    continue_learning: bool | Literal["auto"] = False
+    """Resume the run in logdir; auto also starts it if there is none"""
+    no_dir_check: bool = False
+    """Train in a logdir that holds other files"""
+    enable_logs: bool = False
+    """Keep the command, config file, git state and messages in logdir/logs"""
+    split: Literal["valid", "test"] = "valid"
+    """What eval reads"""
+    input: str | None = None
+    """A file for eval or score, or of prompts for infer; - is stdin, which score reads by default"""
+    prompt: str | None = None
+    """A text for infer to continue"""
+    infer_output_file: str | None = None
+    """Where infer writes, in place of stdout"""
+    benchmark: bool = False
+    """Time training steps, and write nothing"""
+    bench_steps: PositiveInt = 20
+    """Steps that the benchmark runs"""
+    bench_start: NonNegativeInt | None = None
+    """It times those after this one; unset, the second half"""
+    profile_steps: Annotated[
+        tuple[PositiveInt, PositiveInt] | None,
+        BeforeValidator(lambda text: (text.split("-") * 2)[:2]),
+        Field(default=None),
+    ] = None
+    """Record a profiler trace of these steps, as in 20-25, in logdir/tensorboard"""
+    print_config: bool = False
+    """Print the resolved settings as a config file, and stop"""
+    use_xla_jit: bool = False
+    """OpenSeq2Seq's flag; no effect, as XLA is always on"""
+    debug_port: int | None = None
+    """OpenSeq2Seq's flag; no effect"""
+
+
+def _pairs(argv: Sequence[str]) -> dict[str, str]:
+    """`--key=value`, `--key value`, or a bare `--key` for true."""
+    pairs = {}
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            raise UserError(
+                f"'{word}' is not a flag. Write --key=value, as in --config_file={word}."
+            )
+        key, equals, value = word[2:].partition("=")
+        if not equals:
+            field = (FIELDS | Flags.model_fields).get(key)
+            if words and not words[0].startswith("--"):
+                value = words.pop(0)
+            elif field and not isinstance(field.default, bool):
+                raise UserError(f"--{key} needs a value. ({field.description}.)")
+            else:
+                value = "true"
+        pairs[key] = value
+    return pairs
+
+
+def parse(argv: Sequence[str]) -> tuple[Flags, dict[str, str]]:
+    pairs = _pairs(argv)
+    changes = {key: value for key, value in pairs.items() if key not in Flags.model_fields}
+    for key in changes:
+        if key not in FIELDS and key.partition("/")[0] not in TOP_LEVEL:
+            raise UserError(unknown_key(key, also=Flags.model_fields))
+    try:
+        return Flags.model_validate({k: v for k, v in pairs.items() if k not in changes}), changes
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        meaning = Flags.model_fields[name].description
+        raise UserError(
+            f"Bad value '{pairs[name]}' for --{name}: {problem['msg']}. ({meaning}.)"
+        ) from None
+
+
+def _entry(name: str, field: FieldInfo) -> str:
+    default = list(field.default) if isinstance(field.default, tuple) else field.default
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    text = f"{field.description}{': ' + ', '.join(choices) if choices else ''}"
+    start = f"  --{name}={default}"
+    return textwrap.fill(text, 120, initial_indent=f"{start:<40} ", subsequent_indent=" " * 41)
+
+
+def help_text() -> str:
+    shipped = ", ".join(path.stem for path in sorted(SHIPPED_CONFIGS.glob("*.py")))
+    lines = ["usage: lstm-lm --config_file=FILE --mode=MODE [--key=value ...]", ""]
+    lines += [
+        textwrap.fill(f"Shipped configs: {shipped}", 120, break_on_hyphens=False),
+        "",
+        "Flags:",
+    ]
+    lines += [_entry(name, field) for name, field in Flags.model_fields.items()]
+    lines += ["", "Settings, with their defaults. A flag wins over the config file; None unsets."]
+    previous = ""
+    for name, field in FIELDS.items():
+        group = name.partition(".")[0] if "." in name else ""
+        lines += [""] * (group != previous) + [_entry(name, field)]
+        previous = group
+    return "\n".join(lines)

@@ -1,0 +1,153 @@
+"""What each mode does. Modules that need TensorFlow are imported once the input has been checked."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+from fsspec.implementations.local import LocalFileSystem
+
+from lm import resolve
+from lm.cli.arguments import Flags
+from lm.config import Config, files
+from lm.console import say
+from lm.corpus import text
+from lm.corpus.sources import File, reading
+from lm.errors import EXIT_STOPPED, UserError
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import to_json
+from lm.training.options import Options
+
+
+def _result(result: dict[str, Any]) -> None:
+    if not result.pop("rank", 0):
+        print(to_json(result), flush=True)
+
+
+def _input(name: str | None, config: Config, records: bool = False) -> Iterator[str]:
+    """The text of --input or stdin. With `records`, JSON Lines are left as they are."""
+    if name in (None, "-"):
+        return text.decoded(sys.stdin.buffer, "stdin", config.encoding)
+    path = Path(str(name)).expanduser()
+    if not path.exists() or path.is_dir():
+        raise UserError(f"--input {name} is not a file.")
+    file = File(LocalFileSystem(), str(path), str(name))
+
+    def undecoded_records() -> Iterator[str]:
+        with (
+            reading(file.name),
+            file.open() as raw,
+            text.decompressed(raw, file.name) as (stream, _),
+        ):
+            yield from text.decoded(stream, file.name, config.encoding)
+
+    return (
+        undecoded_records()
+        if records
+        else text.read_pieces(file, config.encoding, config.data.text_field)
+    )
+
+
+def _benchmark(flags: Flags, config: Config) -> None:
+    untimed = flags.bench_steps // 2 if flags.bench_start is None else flags.bench_start
+    if untimed >= flags.bench_steps:
+        raise UserError("--bench_start must be below --bench_steps, or no step is timed.")
+    config, corpus = resolve.corpus_for(config)
+    from lm.training.benchmark import benchmark
+
+    _result(benchmark(config, corpus, flags.bench_steps, untimed))
+
+
+def _train(flags: Flags, config: Config) -> int:
+    first, last = flags.profile_steps or (1, 0)
+    options = Options(
+        validates=flags.mode == "train_eval",
+        continue_learning=flags.continue_learning,
+        check_empty=not flags.no_dir_check,
+        enable_logs=flags.enable_logs,
+        config_file=files.find(flags.config_file) if flags.config_file else None,
+        profile=range(first, last + 1),
+    )
+    result = resolve.train(config, options)
+    _result(result)
+    return EXIT_STOPPED if result["stopped"] == "signal" else 0
+
+
+def _evaluate(flags: Flags, config: Config, run: RunFolder) -> None:
+    blocks = text.in_blocks(_input(flags.input, config)) if flags.input else None
+    from lm.inference.job import evaluate_run
+
+    _result(evaluate_run(config, run, flags.input or flags.split, blocks))
+
+
+def _infer(flags: Flags, config: Config, run: RunFolder) -> None:
+    prompts = [flags.prompt] if flags.prompt is not None else list(config.generate.prompts)
+    target = Path(flags.infer_output_file) if flags.infer_output_file else None
+    if flags.input:
+        prompts = list(text.in_lines(_input(flags.input, config)))
+        if target and target.resolve() == Path(flags.input).resolve():
+            raise UserError("--infer_output_file is the file of prompts. Choose another.")
+    model = resolve.model(config, run)
+    settings = config.generate.model_dump(exclude={"prompts"})
+    output: AbstractContextManager[IO[str]]
+    output = target.open("w", encoding="utf-8") if target else nullcontext(sys.stdout)
+    with output as out:
+        for number, prompt in enumerate(prompts):
+            print(
+                model.generate(prompt, seed=config.random_seed + number, **settings),
+                file=out,
+                flush=True,
+            )
+
+
+def _score(flags: Flags, config: Config, run: RunFolder) -> None:
+    nbest = config.score.format == "nbest"
+    pieces = _input(flags.input, config, records=nbest)
+    from lm.inference import rescoring, score_formats
+
+    if nbest:
+        hypotheses = rescoring.read(text.json_records(pieces, flags.input or "stdin"))
+        chosen = rescoring.best(resolve.model(config, run), hypotheses, config.score)
+        lines: Iterator[str] = map(score_formats.one_line, chosen)
+    else:
+        table = config.score.format == "table"
+        scores = resolve.model(config, run).score_stream(text.in_lines(pieces), entropy=table)
+        lines = (
+            score_formats.as_table(scores, run.corpus.tokenizer)
+            if table
+            else score_formats.as_json(scores)
+        )
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    sys.stdout.flush()
+
+
+def _export(_flags: Flags, config: Config, run: RunFolder) -> None:
+    from lm.inference.export import export
+
+    _result(export(config, run))
+
+
+USES = {"eval": _evaluate, "infer": _infer, "score": _score, "export": _export}
+
+
+def run(flags: Flags, changes: dict[str, str]) -> int:
+    if flags.use_xla_jit or flags.debug_port:
+        say("--use_xla_jit and --debug_port have no effect here.")
+    if flags.mode in USES and not (flags.benchmark or flags.print_config):
+        USES[flags.mode](flags, *resolve.trained_run(flags.config_file, changes, flags.mode))
+        return 0
+    config = resolve.training_config(
+        flags.config_file, changes, "print" if flags.print_config else flags.mode
+    )
+    if flags.print_config:
+        print(files.as_source(config))
+    elif flags.benchmark:
+        _benchmark(flags, config)
+    elif flags.mode == "prepare":
+        corpus = resolve.corpus_for(config)[1]
+        say(f"Prepared corpus: {corpus.folder}")
+        _result(corpus.summary())
+    else:
+        return _train(flags, config)
+    return 0

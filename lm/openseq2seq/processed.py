@@ -1,0 +1,79 @@
+"""OpenSeq2Seq's processed_data_folder, read as it is into a prepared corpus in the data folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from lm.corpus import text
+from lm.corpus.prepare import cached
+from lm.corpus.sources import SPLITS
+from lm.corpus.store import Corpus, Size, Writer
+from lm.corpus.tokenizer import EOS, UNK, Ids, Tokenizer
+from lm.errors import UserError
+from lm.places import data_folder
+from lm.storage import digest
+
+REPLACEMENTS = (("@-@", "-"), ("-", " - "), ("etc .", "etc."), ("n 't", " n't"))
+
+
+def is_old(folder: str | Path | None) -> bool:
+    return folder is not None and all(
+        Path(folder, name).is_file() for name in ("vocab.txt", "train.ids")
+    )
+
+
+def read_vocabulary(folder: Path) -> list[str]:
+    """`<unk>` may be listed twice. Our tokenizer then uses the later id, as OpenSeq2Seq does."""
+    path, words = folder / "vocab.txt", []
+    with path.open("rb") as stream:
+        for number, line in enumerate(text.in_lines(text.decoded(stream, str(path), "utf-8")), 1):
+            fields = line.split("\t")
+            if len(fields) == 3 and fields[0] == str(number - 1):
+                words.append(fields[1])
+            elif line.strip() not in (
+                "",
+                str(len(words)),
+            ):  # The size, on the last line, is optional.
+                raise UserError(f"{path}, line {number}: expected id, word and count between tabs.")
+    return words + [special for special in (UNK, EOS) if special not in words]
+
+
+def _ids(path: Path, word_bytes: Ids, size: Size) -> Iterator[Ids]:
+    with path.open("rb") as stream:
+        for block in text.in_blocks(text.decoded(stream, str(path), "utf-8")):
+            try:
+                ids = np.array(block.split(), np.uint32)
+                size.bytes += int(word_bytes[ids].sum())
+            except (ValueError, IndexError, OverflowError):
+                raise UserError(
+                    f"{path} holds something other than ids of its vocab.txt."
+                ) from None
+            size.words = size.tokens = size.tokens + len(ids)
+            yield ids
+    if not size.tokens:
+        raise UserError(
+            f"{path} is empty. Prepare the text again in a new --processed_data_folder."
+        )
+
+
+def converted(folder: Path) -> Corpus:
+    paths = {split: path for split in SPLITS if (path := folder / f"{split}.ids").exists()}
+    if "valid" not in paths:
+        raise UserError(f"{folder} has no valid.ids. Copy the processed folder whole.")
+
+    def build(target: Path) -> Writer:
+        words = read_vocabulary(folder)
+        writer = Writer(target, Tokenizer("word", words, REPLACEMENTS))
+        word_bytes = np.array([1 + len(word.encode()) * (word != EOS) for word in words])
+        for split, path in paths.items():
+            size = Size()
+            writer.add(split, _ids(path, word_bytes, size), size)
+        return writer
+
+    stamps = [
+        (p.stat().st_size, p.stat().st_mtime_ns) for p in (folder / "vocab.txt", *paths.values())
+    ]
+    return cached(
+        data_folder() / "prepared" / f"openseq2seq-{digest(folder.resolve())}", stamps, build
+    )
