@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lm.config import Config, files
 from lm.config.overrides import FIELDS, flatten, override
+from lm.console import say
 from lm.corpus.prepare import prepare
 from lm.corpus.store import Corpus
 from lm.distribute import launch
@@ -131,6 +132,8 @@ def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[C
             set(),
         )
     run = _own_folder(given.logdir or "", given)
+    if "data_root" in changes and given.data_root != run.config.data_root:
+        say("data_root has no effect on a trained run, which holds its own splits; see --input.")
     values = flatten(given.model_dump())
     config = override(
         run.config, {name: values[name] for name in in_file if name.startswith(USE_SETTINGS)}

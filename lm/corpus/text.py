@@ -64,12 +64,15 @@ def in_blocks(pieces: Iterable[str]) -> Iterator[str]:
     for piece in pieces:
         held.append(piece)
         size += len(piece)
-        while size >= 2 * BLOCK:
-            text = "".join(held)
-            cut = text.rfind("\n", 0, BLOCK) + 1
-            cut = cut or max(0, text.rfind(" ", 0, BLOCK), text.rfind("\t", 0, BLOCK)) or BLOCK
-            yield text[:cut]
-            held, size = [text[cut:]], size - cut
+        if size >= 2 * BLOCK:
+            text, start = "".join(held), 0
+            while size - start >= 2 * BLOCK:
+                end = start + BLOCK
+                space = max(text.rfind(blank, start + 1, end) for blank in " \t")
+                cut = text.rfind("\n", start, end) + 1 or max(0, space) or end
+                yield text[start:cut]
+                start = cut
+            held, size = [text[start:]], size - start
         unfinished = piece[-1] != "\n" if piece else unfinished
     if size:
         yield "".join(held) + "\n" * unfinished
@@ -108,8 +111,10 @@ def text_value(value: Any, field: str, place: str) -> str:
     """A field's text with plain line ends."""
     if not isinstance(value, str):
         raise UserError(f"{place}: '{field}' is {repr(value)[:40]}, not text.")
-    if not _encodes(value):
-        raise UserError(f"{place}: '{field}' holds half of a surrogate pair, which is not text.")
+    if "\0" in value or not _encodes(value):
+        raise UserError(
+            f"{place}: '{field}' holds a NUL or half a surrogate pair, which is not text."
+        )
     return value.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -38,6 +38,13 @@ EDITS = [
         "static_cast<GpuStreamHandle>(device_context->stream()->platform_specific_handle().stream)",
     ),
     ("horovod/tensorflow/mpi_ops.cc", r"(?s)// Forward declaration of AsGpu.*?namespace gpu\n", ""),
+    # Its second Gloo context forgets the chosen network interface and uses the host's name, which
+    # on many hosts is the loopback address.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        r"(?s)(::InitializeForProcessSet\(.*?device_attr\.iface = )",
+        r"\1global_context.",
+    ),
     # CUDA 13's headers need C++17.
     ("horovod/common/ops/cuda/CMakeLists.txt", r"CUDA_STANDARD 11\)", "CUDA_STANDARD 17)"),
     # Without debug information and the unused second copy of Gloo, it builds in half the time.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.console import warn
-from lm.distribute import devices
+from lm.distribute import devices, launch
 from lm.distribute.replicas import Replicas
 from lm.errors import UserError
 from lm.runtime import tf
@@ -59,11 +59,7 @@ def _gloo_from_slurm() -> None:
         "GLOO_IFACE": env.get("HOROVOD_GLOO_IFACE") or _interface_toward(host),
     }
     env.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
-    while True:  # Gloo gives up on a server that is not there yet; the watchdog bounds this wait.
-        with socket.socket() as probe:
-            if probe.connect_ex((host, port)) == 0:
-                return
-        threading.Event().wait(0.2)
+    launch.wait_until_listening(host, port)  # Gloo gives up on a server that is not there yet.
 
 
 class Horovod(Replicas):

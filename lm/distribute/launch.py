@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import os
+import socket
+import time
 
 from lm.config import Config
 from lm.errors import UserError
@@ -26,6 +28,16 @@ def worker_place() -> tuple[int, int] | None:
             f"TF_CONFIG is not usable ({error}). It should look like "
             '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
         ) from None
+
+
+def wait_until_listening(host: str, port: int) -> None:
+    """The caller's watchdog bounds this wait."""
+    while True:
+        try:
+            socket.create_connection((host, port), timeout=5).close()
+            return
+        except OSError:
+            time.sleep(0.2)
 
 
 def _launched() -> int:

@@ -4,6 +4,7 @@ The strategy runs the replicas and sums between them. Each replica owns plain va
 apply the same update to the same sums; mirrored variables would sum a second time.
 """
 
+import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from lm.config.groups import Cluster
+from lm.distribute import launch
 from lm.distribute.replicas import Replicas, T
 from lm.runtime import tf
 
@@ -43,10 +45,28 @@ class Mirrored(_OnStrategy):
         self.strategy = tf.distribute.MirroredStrategy(devices, reduction)
 
 
+def _limit_the_wait_for_workers(rank: int, seconds: float) -> None:
+    """TensorFlow waits an hour for the other workers while holding Python's lock, so our watchdog
+    cannot run. The others wait for the first out here, and the first gets a shorter limit, which
+    only TensorFlow's private context takes."""
+    cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
+    job = min(cluster.jobs)  # The chief, if there is one.
+    if rank:
+        host, _, port = cluster.task_address(job, 0).rpartition(":")
+        launch.wait_until_listening(host.strip("[]"), int(port))
+    context = importlib.import_module("tensorflow.python.eager.context").context()
+    context.configure_coordination_service(
+        "standalone",
+        service_leader=f"/job:{job}/replica:0/task:0",
+        cluster_register_timeout_in_ms=int(seconds * 1000),
+    )
+
+
 class MultiWorker(_OnStrategy):
     name = "MultiWorkerMirroredStrategy"
 
     def __init__(self, rank: int, processes: int, gpu: bool, cluster: Cluster) -> None:
+        _limit_the_wait_for_workers(rank, cluster.timeout)
         kinds = tf.distribute.experimental.CommunicationImplementation
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=kinds.NCCL if gpu and cluster.reduction == "nccl" else kinds.RING

@@ -30,6 +30,10 @@ OUT_OF_MEMORY = (
 CONTINUE = "Run the same command with --continue_learning to go on from the last checkpoint."
 
 
+def _cause(error: tf.errors.OpError) -> str:
+    return " ".join(error.message.split())[-300:]
+
+
 def _backend(config: Config) -> Replicas:
     if config.use_horovod:
         return Horovod(config)
@@ -65,10 +69,13 @@ def start(config: Config) -> Iterator[Replicas]:
         "NCCL_P2P_DISABLE=1, or --cluster.reduction=copy."
     )
     with Watchdog().armed(config.cluster.timeout, stuck):
-        replicas = _backend(config)
-        console.mute(not replicas.is_chief)
-        if replicas.count > 1:
-            _first_all_reduce(replicas)
+        try:
+            replicas = _backend(config)
+            console.mute(not replicas.is_chief)
+            if replicas.count > 1:
+                _first_all_reduce(replicas)
+        except CONNECTION_ERRORS as error:
+            raise PeerLost(f"{stuck} ({_cause(error)})") from None
     with ExitStack() as stack:
         stack.callback(console.mute, False)
         who = f"Rank {replicas.rank} of {replicas.processes}"
@@ -82,5 +89,6 @@ def start(config: Config) -> Iterator[Replicas]:
         except CONNECTION_ERRORS as error:
             if replicas.processes == 1:
                 raise
-            cause = " ".join(error.message.split())[-300:]
-            raise PeerLost(f"{who} lost contact with another rank. {CONTINUE} ({cause})") from None
+            raise PeerLost(
+                f"{who} lost contact with another rank. {CONTINUE} ({_cause(error)})"
+            ) from None

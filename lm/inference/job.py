@@ -1,6 +1,7 @@
 """--mode=eval: evaluate a saved run on a split or on any text."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lm.errors import UserError
 from lm.inference.evaluation import Evaluator, Text, split_text
 from lm.inference.memory import Memory
 from lm.inference.model import check_fits
+from lm.runs import metrics
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
 
@@ -44,4 +46,8 @@ def evaluate_run(
         if config.eval.cache_size or config.eval.dynamic:
             with tf.device(replicas.devices[0]):
                 method = Memory(run, progress["step"], evaluator, weights[0]).log_probs
-        return evaluator.evaluate(weights, text, method) | {"rank": replicas.rank}
+        result = evaluator.evaluate(weights, text, method)
+    if blocks is None and name == "test" and not method and replicas.is_chief:
+        with suppress(OSError):  # A run folder may be read-only.
+            metrics.append(run.metrics, {"step": progress["step"], **result})
+    return result | {"rank": replicas.rank}

@@ -95,7 +95,7 @@ class Memory:
             return -float(self.dynamic.log_probs(ids, segments, [self._beat], rate, decay).mean())
 
         first_decay = 0.002 if decay is None else decay
-        best_rate = _descend(lambda x: loss(x, first_decay), 0.01, 2) if rate is None else rate
+        best_rate = _descend(lambda x: loss(x, first_decay), 0.08, 2) if rate is None else rate
         return best_rate, _descend(
             lambda x: loss(best_rate, x), first_decay, 3
         ) if decay is None else decay
@@ -107,10 +107,11 @@ class Memory:
         thetas = (RELATIVE_THETAS / max(square, 1e-12)).tolist() if theta is None else [theta]
         votes = cache.Cache(ids, self.config.eval.cache_size, thetas)
         log_probs = self._without_cache(self.weights, ids, segments, [votes, self._beat])
+        shares = SHARES.tolist() if share is None else [share]
         gains = {
             (theta, share): cache.mixed(log_probs, chances, share).sum()
             for theta, chances in zip(thetas, votes.chances, strict=True)
-            for share in (SHARES.tolist() if share is None else [share])
+            for share in shares
         }
         return max(gains, key=gains.__getitem__)
 

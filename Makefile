@@ -1,0 +1,39 @@
+PYTHON ?= python3
+EXTRAS ?=
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: install demo test lint horovod
+
+install: .venv/installed
+ifneq ($(EXTRAS),)
+	$(INSTALL) ".[$(EXTRAS)]"
+endif
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	@run=runs/quickstart-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/python run.py --config_file=quickstart --mode=train_eval --logdir=$$run >/dev/null && \
+	echo "A sample:" && \
+	$(BIN)/python run.py --mode=infer --logdir=$$run --prompt="The value of" --generate.max_tokens=60 && \
+	echo "Its perplexity:" && \
+	grep '"valid"' $$run/metrics.jsonl | tail -n 1
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+horovod: .venv/installed
+	$(BIN)/lstm-lm-horovod

@@ -1,0 +1,144 @@
+"""The same models in PyTorch, written to be fast: nn.LSTM, a sparse table with SparseAdam, fused
+Adam, our own batches and negatives, and nn.AdaptiveLogSoftmaxWithLoss with tied adaptive inputs.
+
+    python -m benchmarks.peer train|eval CONFIG STEPS [--key=value ...]
+"""
+
+import itertools
+import json
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import lm
+from benchmarks.common import peak_gib
+from lm.corpus.batches import Batches
+from lm.corpus.layout import layout
+from lm.corpus.prepare import prepare
+
+
+class Peer(nn.Module):
+    def __init__(self, config, layout):
+        super().__init__()
+        self.config, self.layout = config, layout
+        model, width = config.model, config.model.embedding_size
+        self.layers = nn.ModuleList(
+            nn.LSTM(*pair) for pair in itertools.pairwise([width, *model.layers])
+        )
+        self.projection = (
+            nn.Linear(model.layers[-1], width, False)
+            if model.layers[-1] != width
+            else nn.Identity()
+        )
+        self.state = [None] * len(self.layers)
+        if layout.clusters:
+            cutoffs = [band.start for band in layout.clusters]
+            self.adaptive = nn.AdaptiveLogSoftmaxWithLoss(
+                width, layout.vocab_size, cutoffs, model.cluster_shrink, True
+            )
+        else:
+            self.table = nn.Parameter(torch.empty(layout.vocab_size, width).uniform_(-0.1, 0.1))
+            self.bias = nn.Parameter(torch.zeros(layout.vocab_size, 1))
+
+    def adaptive_inputs(self, ids):
+        x = torch.zeros(*ids.shape, self.config.model.embedding_size)
+        for band, tail in zip(self.layout.bands, [None, *self.adaptive.tail], strict=True):
+            inside = (ids >= band.start) & (ids < band.stop)
+            rows = functional.embedding(
+                ids[inside] - band.start, tail[1].weight if tail else self.adaptive.head.weight
+            )
+            x[inside] = rows @ tail[0].weight if tail else rows
+        return x
+
+    def drop(self, x, rate):
+        return (
+            x * functional.dropout(x.new_ones(1, *x.shape[1:]), rate)
+            if rate and self.training
+            else x
+        )
+
+    def hidden(self, x):
+        dropout = self.config.dropout
+        x = self.drop(x * self.config.model.input_scale, dropout.input)
+        for i, layer in enumerate(self.layers):
+            weights = {}
+            if dropout.weight and self.training:
+                weights["weight_hh_l0"] = functional.dropout(layer.weight_hh_l0, dropout.weight)
+            x, state = torch.func.functional_call(layer, weights, (x, self.state[i]))
+            self.state[i] = tuple(part.detach() for part in state)
+            x = self.drop(x, dropout.hidden if i < len(self.layers) - 1 else dropout.output)
+        return self.projection(x).flatten(0, 1)
+
+    def sampled_loss(self, batch):
+        block = batch["block"] % self.layout.vocab_size
+        rows = functional.embedding(block, self.table, sparse=True)
+        bias = functional.embedding(block, self.bias, sparse=True)[:, 0]
+        hidden = self.hidden(functional.embedding(batch["input_slots"][0], rows))
+        targets, negatives = batch["target_slots"].flatten(), batch["negative_slots"]
+        own = (hidden * functional.embedding(targets, rows)).sum(1) + bias[targets]
+        logits = functional.linear(
+            hidden, functional.embedding(negatives, rows), bias[negatives] - batch["log_chances"]
+        )
+        # A target among the negatives is masked in place, at only the places where that happens.
+        place = torch.searchsorted(negatives, targets).clamp(max=len(negatives) - 1)
+        hits = (negatives[place] == targets).nonzero()[:, 0]
+        logits.data[hits, place[hits]] = -torch.inf
+        return (torch.logaddexp(logits.logsumexp(1), own) - own).mean()
+
+    def forward(self, batch):
+        if self.layout.num_sampled and self.training:
+            return self.sampled_loss(batch)
+        inputs, targets = batch["inputs"][0], batch["targets"].flatten()
+        if self.layout.clusters:
+            return self.adaptive(self.hidden(self.adaptive_inputs(inputs)), targets).loss
+        hidden = self.hidden(functional.embedding(inputs, self.table))
+        return functional.cross_entropy(
+            functional.linear(hidden, self.table, self.bias[:, 0]), targets
+        )
+
+
+def training_step(model, config):
+    sparse = [model.table, model.bias] if model.layout.num_sampled else []
+    dense = [p for p in model.parameters() if all(p is not q for q in sparse)]
+    kind = torch.optim.SGD if config.optimizer.kind == "sgd" else torch.optim.Adam
+    optimizers = [kind(dense, 1e-3, fused=True)] + [
+        torch.optim.SparseAdam(sparse) for _ in sparse[:1]
+    ]
+
+    def step(batch):
+        model.zero_grad()
+        loss = model(batch)
+        loss.backward()
+        gradients = [p.grad for p in dense] + [p.grad._values() for p in sparse]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        torch._foreach_mul_(gradients, (config.max_grad_norm / norm).clamp(max=1))
+        for optimizer in optimizers:
+            optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def main(mode, name, steps, *flags):
+    config = lm.load_config(name, dict(flag[2:].split("=", 1) for flag in flags))
+    corpus = prepare(config)
+    model = Peer(config, layout(config.model, len(corpus.counts))).train(mode == "train")
+    batches = Batches(corpus.ids("train"), corpus.counts, model.layout, 1, config)
+    step = training_step(model, config) if model.training else torch.inference_mode()(model)
+    ready = [
+        {k: torch.tensor(v) for k, v in batches.at(i, [0])[0].items()} for i in range(int(steps))
+    ]
+    warm, timed = ready[: len(ready) // 2], ready[len(ready) // 2 :]
+    for batch in warm:
+        step(batch)
+    start = time.perf_counter()
+    loss = [float(step(batch)) for batch in timed][-1]
+    speed = sum(batch["targets"].numel() for batch in timed) / (time.perf_counter() - start)
+    print(json.dumps({"tokens_per_second": speed, "peak_rss_gib": peak_gib(), "loss": loss}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+# The models here are tiny, so compiling them takes longer than running them.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+)
+
+from lm import cli
+from lm.runtime import tf
+from tests.support import TINY, write_corpus
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# Fixed before anything runs, so that tests in this process can have up to three replicas.
+tf.config.set_visible_devices([], "GPU")
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_folder():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["LSTM_LM_DATA"] = folder
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    if not os.environ.get("LSTM_LM_CORPORA"):
+        pytest.skip("set LSTM_LM_CORPORA to a folder of real corpora")
+    return Path(os.environ["LSTM_LM_CORPORA"])
+
+
+@pytest.fixture(scope="session")
+def text_folder(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, text_folder):
+    """The flag for a config that trains in a moment, with every kind of dropout on."""
+    path = tmp_path_factory.mktemp("config") / "tiny.py"
+    path.write_text(f"import lm\nconfig = lm.Config(data_root={str(text_folder)!r}, **{TINY!r})\n")
+    return f"--config_file={path}"
+
+
+@pytest.fixture
+def command(capsys):
+    """Run the command line in this process, and check its exit code."""
+
+    def run(*flags, code=0):
+        capsys.readouterr()
+        found = cli.main([str(flag) for flag in flags])
+        out, err = capsys.readouterr()
+        assert found == code, err
+        last = out.splitlines()[-1] if out else ""
+        return SimpleNamespace(
+            out=out, err=err, result=json.loads(last) if last[:2] == '{"' else None
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    flags = ["--mode=train_eval", "--max_steps=200", "--eval_steps=100", "--enable_logs"]
+    assert cli.main([tiny, f"--logdir={folder}", *flags]) == 0
+    return folder
+
+
+@pytest.fixture
+def trained(_trained, tmp_path):
+    """A finished run, moved to another place than it was trained in."""
+    return shutil.copytree(_trained, tmp_path / "moved")

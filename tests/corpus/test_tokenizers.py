@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm import Config, UserError
+from lm.corpus import text
+from lm.corpus.prepare import prepare
+from lm.corpus.windows import Windows
+
+ODD = [
+    "\u2581",
+    " ",
+    "  ",
+    "\t",
+    "\n",
+    "<unk>",
+    "<eos>",
+    "<never>",
+    "<0x41>",
+    "w1",
+    "\ufeff",
+    "\u2028",
+]
+LINES = st.lists(
+    st.sampled_from(ODD) | st.text(st.characters(codec="utf-8", exclude_characters="\0\r"))
+).map("".join)
+
+
+@pytest.fixture(scope="module", params=["unigram", "bpe"])
+def pieces(request, text_folder):
+    return prepare(
+        Config(
+            data_root=text_folder, tokenizer={"kind": "sentencepiece", "algorithm": request.param}
+        )
+    )
+
+
+@given(LINES)
+def test_sentencepiece_is_lossless(pieces, line):
+    ids = pieces.tokenizer.encode(line)
+    assert pieces.tokenizer.decode(ids) == line
+    assert (ids == pieces.tokenizer.eos).sum() == line.count("\n")
+
+
+def test_pieces_are_ordered_by_frequency_and_a_model_can_be_given(pieces, text_folder):
+    assert (np.diff(pieces.counts) <= 0).all()
+    assert pieces.tokenizer.split("<unk>") == ["<unk>"]
+    given = {"kind": "sentencepiece", "model": str(pieces.folder / "sentencepiece.model")}
+    assert prepare(Config(data_root=text_folder, tokenizer=given)).fingerprint == pieces.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(50_000, r"too large.*Set it to \d+ or less"), (100, r"\d+ or more")]
+)
+def test_a_size_that_does_not_suit_the_corpus(size, message, text_folder):
+    with pytest.raises(UserError, match=message):
+        prepare(
+            Config(data_root=text_folder, tokenizer={"kind": "sentencepiece", "vocab_size": size})
+        )
+
+
+def test_word_options_and_sizes(text_folder, tmp_path, pieces):
+    def corpus(**settings):
+        return prepare(Config(data_root=text_folder, tokenizer=settings))
+
+    words, capped, characters = corpus(), corpus(vocab_size=10), corpus(kind="char")
+    assert set(capped.tokenizer.tokens) == {*words.tokenizer.tokens[:9], "<unk>"}
+    (tmp_path / "words").write_text("w3 17\r\nunseen\r\n")
+    assert set(corpus(vocabulary=str(tmp_path / "words")).tokenizer.tokens) == {
+        "w3",
+        "unseen",
+        "<unk>",
+        "<eos>",
+    }
+    valid = (text_folder / "valid.txt").read_text()
+    assert characters.tokenizer.decode(characters.ids("valid")) == valid
+    for each in (words, characters, pieces):
+        assert (each.sizes["valid"].words, each.sizes["valid"].bytes) == (
+            len(valid.split()) + 120,
+            len(valid),
+        )
+        spelt = [word for word, _ in each.tokenizer.words(each.tokenizer.split("w1  w23 né\n"))]
+        assert spelt == ["w1", "w23", "né", "<eos>"]
+
+
+@given(st.lists(st.text("ab \n", max_size=30)))
+def test_blocks_lose_nothing(parts):
+    whole = "".join(parts)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "BLOCK", 5)
+        blocks = list(text.in_blocks(parts))
+    assert "".join(blocks) == (whole.removesuffix("\n") + "\n" if whole else "")
+    assert list(text.in_lines(parts)) == whole.splitlines()
+
+
+@pytest.mark.parametrize(
+    "data", [{}, {"varied_windows": True}, {"shuffle": True, "carry_state": False}]
+)
+def test_an_epoch_reads_each_target_at_most_once_and_streams_follow_on(data):
+    windows = Windows(np.arange(1000), 4, Config(bptt=10, data=data))
+    steps = range(windows.steps_per_epoch, 2 * windows.steps_per_epoch)
+    epoch = [windows.at(step) for step in steps]
+    targets = np.concatenate([window[:, 1:].ravel() for window in epoch])
+    assert len(set(targets)) == len(targets) > 950
+    follows = [
+        bool((windows.at(step - 1)[:, -1] == windows.at(step)[:, 0]).all()) for step in steps
+    ]
+    assert follows == [windows.carries_state(step) for step in steps]
+    assert len({window.shape for window in epoch}) == (4 if "varied_windows" in data else 1)

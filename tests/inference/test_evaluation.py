@@ -1,0 +1,141 @@
+import json
+
+import numpy as np
+import pytest
+
+from lm.config.overrides import override
+from lm.corpus.layout import layout
+from lm.distribute.replicas import Replicas
+from lm.inference import cache, dynamic
+from lm.inference.evaluation import Evaluator, between, split_text
+from lm.inference.memory import Memory
+from lm.runs.folder import RunFolder
+from lm.runtime import tf
+from tests import reference
+from tests.support import contents
+
+
+def opened(folder, changes):
+    run = RunFolder(folder)
+    config = override(run.config, changes)
+    weights = {k: tf.constant(v) for k, v in run.checkpoints.read_model(False).arrays.items()}
+    tokenizer = run.corpus.tokenizer
+    evaluator = Evaluator(
+        config, layout(config.model, len(tokenizer)), tokenizer.eos, Replicas(["/CPU:0"])
+    )
+    return run, config, weights, evaluator
+
+
+def plain_pass(run, config, w, ids, start, stop, state=None):
+    inputs = np.append(run.corpus.tokenizer.eos, ids)[start:stop, None].astype(np.int64)
+    hidden, features, state = reference.network(config.model, w, inputs, state)
+    return (
+        reference.losses(w, hidden, ids[start:stop, None].astype(np.int64))[:, 0],
+        features[:, 0].numpy(),
+        state,
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "edges"),
+    [
+        ({"eval.streams": 3, "eval_batch_size_per_gpu": 2}, [0, 266, 533, 800]),
+        ({"eval.carry_state": False, "eval.bptt": 300}, [0, 1, 301, 601, 800]),
+    ],
+)
+def test_every_token_is_scored_once(changes, edges, trained):
+    run, config, weights, evaluator = opened(trained, changes | {"data.max_valid_tokens": 800})
+    text, w = split_text(run.corpus, "valid", config), reference.doubled(weights)
+    losses = np.concatenate(
+        [plain_pass(run, config, w, text.ids, *pair)[0] for pair in between(edges, 800)]
+    )
+    result = evaluator.evaluate([weights], text)
+    assert (result["tokens"], result["loss"]) == (800, pytest.approx(losses.mean(), abs=1e-6))
+    assert result["bits_per_byte"] == pytest.approx(losses.sum() / np.log(2) / text.size.bytes)
+
+
+CACHE = {"eval.cache_size": 20, "eval.cache_theta": 0.7, "eval.cache_lambda": 0.3}
+DYNAMIC = {
+    "eval.dynamic": True,
+    "eval.dynamic_window": 8,
+    "eval.dynamic_rate": 0.05,
+    "eval.dynamic_decay": 0.1,
+}
+
+
+def test_the_cache_matches_the_paper_and_sums_to_one(trained):
+    run, config, weights, evaluator = opened(trained, CACHE)
+    memory, ids = Memory(run, 0, evaluator, weights), run.corpus.ids("valid")[:50]
+    losses, h, _ = plain_pass(run, config, reference.doubled(weights), ids, 0, 50)
+    expected = np.exp(-losses.numpy())
+    for t in range(1, 50):
+        past = np.arange(max(0, t - 20), t)
+        votes = np.exp(0.7 * h[past] @ h[t])
+        expected[t] = 0.7 * expected[t] + 0.3 * votes[ids[past] == ids[t]].sum() / votes.sum()
+    np.testing.assert_allclose(
+        np.exp(memory.log_probs(weights, ids, between([], 50))), expected, rtol=1e-4
+    )
+
+    words, eos = len(run.corpus.tokenizer), run.corpus.tokenizer.eos
+    for length in (0, 30):  # With the cache empty, and full.
+        endings = np.concatenate([[*ids[:length], word, eos] for word in range(words)])
+        segments = between(np.arange(words) * (length + 2), len(endings))
+        assert np.exp(
+            memory.log_probs(weights, endings, segments)[length :: length + 2]
+        ).sum() == pytest.approx(1, abs=1e-5)
+    assert cache.mixed(np.array([-2.0]), np.array([0.5]), 0) == -2
+
+
+def test_dynamic_evaluation_matches_the_paper(trained):
+    run, config, weights, evaluator = opened(trained, DYNAMIC)
+    memory, ids = Memory(run, 0, evaluator, weights), run.corpus.ids("valid")[:30]
+    w, state, expected = reference.doubled(weights), None, []
+    for start in range(0, 30, 8):
+        with tf.GradientTape() as tape:
+            losses, _, state = plain_pass(run, config, w, ids, start, min(start + 8, 30), state)
+            loss = tf.reduce_sum(losses) / 8
+        expected += list(-losses.numpy())
+        for name, gradient in tape.gradient(loss, w).items():
+            rms = memory.dynamic.rms[name].numpy()
+            pull = np.minimum(0.1 * rms, 1) * (weights[name].numpy() - w[name].numpy())
+            w[name].assign_add(pull - 0.05 * gradient / (rms + dynamic.EPSILON))
+    np.testing.assert_allclose(memory.log_probs(weights, ids, between([], 30)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("changes", [CACHE, DYNAMIC | CACHE], ids=["cache", "both"])
+def test_a_later_token_never_changes_an_earlier_probability(changes, trained):
+    run, config, weights, evaluator = opened(trained, changes)
+    memory, text = Memory(run, 0, evaluator, weights), split_text(run.corpus, "valid", config)
+
+    def log_probs(ids):
+        found = []
+        evaluator.evaluate(
+            [weights],
+            text._replace(ids=ids),
+            lambda *a: found.append(memory.log_probs(*a)) or found[0],
+        )
+        return found[0]
+
+    before = log_probs(text.ids)
+    for place in (3, 12, 530, len(text.ids) - 2):
+        ids = text.ids.copy()
+        ids[place] = (ids[place] + 1) % 50
+        after = log_probs(ids)
+        assert (
+            np.array_equal(after[:place], before[:place]) and after[place + 1] != before[place + 1]
+        )
+
+
+def test_tuning_helps_is_kept_and_leaves_the_checkpoints_alone(trained, command, tmp_path):
+    flags, before = ["--mode=eval", f"--logdir={trained}"], contents(trained / "checkpoints")
+    (tmp_path / "echo.txt").write_text("w90 w17 w55 w61 w8 w73\n" * 60)
+    memory = ["--eval.cache_size=50", "--eval.dynamic"]
+    plain, tuned = command(*flags, "--eval.streams=1"), command(*flags, *memory)
+    assert "Tuning" in tuned.err and tuned.result["loss"] <= plain.result["loss"] + 1e-3
+    assert len(json.loads((trained / "tuning.json").read_text())) == 3
+    flags.append(f"--input={tmp_path / 'echo.txt'}")
+    again = command(*flags, *memory, "--num_gpus=2", "--device=cpu")
+    assert (
+        "Tuning" not in again.err and again.result["loss"] < command(*flags).result["loss"] - 0.02
+    )
+    assert contents(trained / "checkpoints") == before

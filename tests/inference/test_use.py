@@ -1,0 +1,221 @@
+import io
+import json
+import math
+import sys
+
+import numpy as np
+import pytest
+
+import lm
+from lm.config.groups import Generate
+from lm.inference import sampling
+from tests.support import execute
+
+LINES = ["w0 w3 w24", "", "w1 never-seen w10", "w5 " * 700, "   ", "<b>w2</b>\u2028w4"]
+
+
+@pytest.fixture(scope="module")
+def model(_trained):
+    return lm.load(_trained)
+
+
+def test_a_score_stands_alone_and_equals_evaluation_and_stepping(model, trained, command, tmp_path):
+    (tmp_path / "lines").write_bytes(b"\xef\xbb\xbf" + "\r\n".join(LINES).encode())
+    out = command("--mode=score", f"--logdir={trained}", f"--input={tmp_path / 'lines'}").out
+    scores = [json.loads(line) for line in out.splitlines()]
+    assert [score["text"] for score in scores] == LINES
+    assert [token.get("unknown", False) for token in scores[2]["tokens"]] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+    assert [token["token"] for token in scores[2]["tokens"]] == ["w1", "never-seen", "w10", "<eos>"]
+    for line, score in zip(LINES, scores, strict=True):
+        assert model.score(line).log_prob == pytest.approx(score["log_prob"], abs=1e-4)
+
+    (tmp_path / "one").write_text(LINES[0])
+    result = command("--mode=eval", f"--logdir={trained}", f"--input={tmp_path / 'one'}").result
+    assert -result["loss"] * result["tokens"] == pytest.approx(scores[0]["log_prob"], abs=1e-4)
+    chances = model.next_token_probs("w0 w3")
+    assert chances.sum() == pytest.approx(1, abs=1e-5)
+    assert math.log(chances[model.encode("w24")[0]]) == pytest.approx(
+        scores[0]["tokens"][2]["log_prob"], abs=1e-4
+    )
+
+
+def test_a_line_of_100000_words(model):
+    short, long = model.score(["w1", "w0 w3 " * 50_000])
+    assert (len(short.tokens), len(long.tokens)) == (2, 100_001) and -1e6 < long.log_prob < 0
+
+
+def test_the_table_from_stdin(model, trained, command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"w0 zebra\n")))
+    rows = [
+        row.split("\t")
+        for row in command(
+            "--mode=score", f"--logdir={trained}", "--score.format=table"
+        ).out.splitlines()
+    ]
+    assert [(row[2], row[5]) for row in rows] == [
+        ("word", "unknown"),
+        ("w0", "0"),
+        ("zebra", "1"),
+        ("<eos>", "0"),
+    ]
+    chances = model.next_token_probs()
+    expected = [-np.log2(chances[model.encode("w0")[0]]), -(chances * np.log2(chances)).sum()]
+    assert [float(x) for x in rows[1][3:5]] == pytest.approx(expected, abs=1e-3)
+
+
+def test_rescoring(trained, command, tmp_path):
+    hypotheses = [
+        ("a", "w0 w70 w9", -1),
+        (7, "w0", -9),
+        ("a", "w0 w3 w24", -2),
+        (7, "w0 zebra", -1),
+    ]
+    path = tmp_path / "nbest.jsonl"
+    path.write_text(
+        "".join(
+            json.dumps({"id": i, "text": t, "acoustic_score": s}) + "\n" for i, t, s in hypotheses
+        )
+    )
+    flags = ["--mode=score", "--score.format=nbest", f"--logdir={trained}", f"--input={path}"]
+    for more, expected in [
+        (["--score.lm_weight=0"], ["w0 w70 w9", "w0 zebra"]),
+        (["--score.unknown_penalty=100"], ["w0 w3 w24", "w0"]),
+        (["--score.lm_weight=0", "--score.length_bonus=-9"], ["w0 w70 w9", "w0"]),
+    ]:
+        assert [
+            json.loads(line)["text"] for line in command(*flags, *more).out.splitlines()
+        ] == expected
+    for bad, cause in [
+        ("{", "line 5 is not JSON"),
+        ('{"id": 1, "text": "a"}', "line 5 has no 'acoustic_score'"),
+    ]:
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:4]) + bad)
+        assert cause in command(*flags, code=2).err
+
+
+def test_generation(model, trained, command, tmp_path):
+    greedy = model.generate("zebra w0", max_tokens=1, temperature=0)
+    assert (
+        greedy
+        == f"zebra w0 {model.vocabulary[model.next_token_probs('zebra w0').argmax()]}"
+        == "zebra w0 w3"
+    )
+    assert model.generate(seed=1) == model.generate(seed=1) != model.generate(seed=2)
+    (tmp_path / "prompts").write_text("w0\nw1\n")
+    flags = [
+        "--mode=infer",
+        f"--logdir={trained}",
+        f"--input={tmp_path / 'prompts'}",
+        "--generate.stop_at_eos",
+    ]
+    assert not command(*flags, f"--infer_output_file={tmp_path / 'out'}", "--random_seed=4").out
+    assert (tmp_path / "out").read_text().splitlines() == [
+        model.generate(f"w{i}", seed=4 + i, stop_at_eos=True) for i in (0, 1)
+    ]
+    with pytest.raises(lm.UserError, match="top_p"):
+        model.generate(top_p=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_p": 0.8}, [0, 5 / 9, 1 / 6, 5 / 18]),
+        ({"temperature": 0.5}, [0.029, 0.725, 0.065, 0.181]),
+    ],
+)
+def test_sampling(settings, expected):
+    random, log_probs, settings = (
+        np.random.default_rng(0),
+        np.log([0.1, 0.5, 0.15, 0.25]),
+        Generate(**settings),
+    )
+    draws = [sampling.draw(log_probs, settings, random) for _ in range(4000)]
+    assert np.bincount(draws, minlength=4) / 4000 == pytest.approx(expected, abs=0.025)
+
+
+def test_folders_that_are_no_run_or_too_new(trained, command, tmp_path):
+    assert "is not a run folder" in command("--mode=eval", f"--logdir={tmp_path}", code=2).err
+    assert (
+        "do not fit"
+        in command("--mode=infer", f"--logdir={trained}", "--model.layers=8", code=2).err
+    )
+    path = trained / "run.json"
+    path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
+    assert "from a newer lstm-lm" in command("--mode=score", f"--logdir={trained}", code=2).err
+
+
+def test_users_text_stays_text_in_the_report(tiny, command, tmp_path):
+    (tmp_path / "text.txt").write_text("<script>alert(1)</script> a & b\n" * 100)
+    run = tmp_path / "<img src=x>"
+    command(tiny, f"--data_root={tmp_path / 'text.txt'}", f"--logdir={run}", "--mode=train_eval")
+    page = (run / "report.html").read_text()
+    assert "&lt;script&gt;alert(1)" in page and page.count("<svg") == 6
+    assert not any(word in page for word in ("<script", "<img", "http"))
+
+
+IN_THEIR_RUNTIMES = """
+import json, sys
+import numpy as np, onnxruntime, tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+def results(folder):
+    saved = tf.saved_model.load(f"{folder}/savedmodel")
+    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    steps = {
+        "savedmodel": saved.signatures["serving_default"],
+        "onnx": lambda **x: dict(zip(["log_probs", "state"], session.run(["log_probs", "new_state"], x))),
+        "litert": Interpreter(f"{folder}/model.tflite").get_signature_runner(),
+    }
+    for name, step in steps.items():
+        state = np.zeros((2, json.load(open(f"{folder}/export.json"))["state_size"]), np.float32)
+        for ids in np.array([[0, 1], [30, 2], [5, 45]], np.int32):
+            outputs = step(ids=ids, state=state)
+            state = np.array(outputs["state"])
+        yield name, np.array(outputs["log_probs"]).tolist()
+
+print(json.dumps([dict(results(folder)) for folder in sys.argv[1:]]))
+assert "lm" not in sys.modules
+"""
+
+
+def test_exports_run_in_their_own_runtimes(tiny, command, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    pytest.importorskip("onnxruntime")
+    variants = {
+        "large": [
+            "--model.softmax=sampled",
+            "--model.embedding_size=128",
+            "--model.layers=256",
+            "--optimizer.learning_rate=0.005",
+        ],
+        "adaptive": [
+            "--model.softmax=adaptive",
+            "--model.cell=layer_norm",
+            "--tokenizer.kind=sentencepiece",
+        ],
+        "mogrifier": ["--model.cell=mogrifier", "--model.mogrifier_rounds=2", "--model.tied=false"],
+    }
+    for name, flags in variants.items():
+        command(tiny, f"--logdir={tmp_path / name}", *flags)
+        result = command("--mode=export", f"--logdir={tmp_path / name}").result
+        assert abs(result["litert_int8"]["perplexity_ratio"] - 1) < 0.03
+        assert name != "large" or result["litert_int8"]["bytes"] < result["litert"]["bytes"] / 3
+    assert (tmp_path / "adaptive/export/sentencepiece.model").exists()
+    out, _ = execute(
+        sys.executable, "-c", IN_THEIR_RUNTIMES, *(tmp_path / name / "export" for name in variants)
+    )
+    for name, found in zip(variants, json.loads(out), strict=True):
+        model = lm.load(tmp_path / name)
+        state = model.initial_state(2)
+        for ids in [[0, 1], [30, 2], [5, 45]]:
+            expected, state = model.step(ids, state)
+        assert len(found) == 3
+        for log_probs in found.values():
+            np.testing.assert_allclose(log_probs, expected, atol=1e-3)

@@ -1,0 +1,63 @@
+"""Kill a random Horovod rank again and again; the run must end as an undisturbed one does.
+
+    python -m tests.kill_ranks [KILLS]
+
+Half of the kills come at a random moment, and half while a checkpoint is being written. Each start
+costs a TensorFlow import and a compilation, so this takes minutes and is no part of `make test`.
+"""
+
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from lm.runs.folder import RunFolder
+from tests import support
+
+
+def main(kills):
+    chance = random.Random(0)
+    with tempfile.TemporaryDirectory() as temporary:
+        home = Path(temporary)
+        settings = support.TINY | {"data_root": str(support.write_corpus(home / "text"))}
+        (home / "config.py").write_text(f"import lm\nconfig = lm.Config(**{settings!r})\n")
+        flags = [
+            f"--config_file={home}/config.py",
+            f"--processed_data_folder={home}/ids",
+            "--use_horovod",
+        ]
+        flags += ["--model.softmax=sampled", "--averaging.kind=moving", "--continue_learning=auto"]
+        flags += [f"--max_steps={60 * kills}", "--save_checkpoint_steps=3", "--cluster.timeout=120"]
+
+        def job(run):
+            return support.started(
+                [[*support.RUN, *flags, f"--logdir={run}"]] * 2, support.slurm_environments(2)
+            )
+
+        run, step = home / "run", 0
+        for kill in range(kills):
+            with job(run) as ranks:
+                support.wait_for(support.has_saved(run, step + 1), ranks)
+                time.sleep(chance.uniform(0, 0.3))
+                while (
+                    kill % 2
+                    and ranks[0].poll() is None
+                    and not any(run.glob("checkpoints/*.partial"))
+                ):
+                    pass
+                victim = chance.randrange(2)
+                ranks[victim].kill()
+                support.finish([ranks[1 - victim]], code=70)
+            step = max(RunFolder(run).checkpoints.steps())
+            torn = ", in the middle of a save" * any(run.glob("checkpoints/*.partial"))
+            print(f"Killed rank {victim} after step {step}{torn}", flush=True)
+        for folder in (run, home / "plain"):
+            with job(folder) as ranks:
+                support.finish(ranks)
+        support.assert_identical(run, home / "plain")
+        print(f"After {kills} kills the run is bit-identical to an undisturbed one.")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 20)

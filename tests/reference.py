@@ -1,0 +1,114 @@
+"""The model in float64, one step at a time, written from the papers. Gradients come from autodiff."""
+
+import numpy as np
+
+from lm.corpus.layout import layout
+from lm.model import weights as model_weights
+from lm.runtime import tf
+
+VOCABULARY = 57
+
+
+def random_weights(model, vocabulary=VOCABULARY):
+    random = np.random.default_rng(1)
+    shapes = model_weights.shapes(model, layout(model, vocabulary))
+    return {
+        k: tf.constant(random.uniform(-0.5, 0.5, v) + ("gain" in k), tf.float32)
+        for k, v in shapes.items()
+    }
+
+
+def doubled(weights):
+    return {name: tf.Variable(tf.cast(value, tf.float64)) for name, value in weights.items()}
+
+
+def cell(model, w, x, h, c, candidate_mask=1.0):
+    for turn in range(model.mogrifier_rounds if model.cell == "mogrifier" else 0):
+        matrix = w[f"down_{turn}"] @ w[f"up_{turn}"]
+        if turn % 2 == 0:
+            x = 2 * tf.sigmoid(h @ matrix) * x
+        else:
+            h = 2 * tf.sigmoid(x @ matrix) * h
+
+    def norm(value, row):
+        if model.cell != "layer_norm":
+            return value
+        mean, variance = tf.nn.moments(value, [1], keepdims=True)
+        return (value - mean) / tf.sqrt(variance + model.norm_epsilon) * w["norm_gain"][row] + w[
+            "norm_bias"
+        ][row]
+
+    z = x @ w["kernel"] + h @ w["recurrent"] + w.get("bias", 0)
+    i, f, g, o = (norm(part, row) for row, part in enumerate(tf.split(z, 4, 1)))
+    c = norm(tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g) * candidate_mask, 4)
+    return tf.sigmoid(o) * tf.tanh(c), c
+
+
+def _cluster_tables(w):
+    """Each band's vectors at full width."""
+    suffixes = [name.removeprefix("output/table") for name in w if name.startswith("output/table")]
+    return {
+        s: w[f"output/table{s}"] @ tf.transpose(w[f"output/projection{s}"])
+        if f"output/projection{s}" in w
+        else w[f"output/table{s}"] + 0
+        for s in suffixes
+    }
+
+
+def input_table(w):
+    if "input/table" in w:
+        return w["input/table"] + 0
+    first, *others = _cluster_tables(w).values()
+    return tf.concat([first[: len(first) - len(others)], *others], 0)
+
+
+def network(model, w, ids, state=None, keep=None):
+    """The softmax's input `[time, batch, width]`, the last layer's output, and the final state."""
+    xs = tf.unstack(
+        tf.one_hot(ids, len(input_table(w)), dtype=tf.float64) @ input_table(w) * model.input_scale
+    )
+    final = []
+    for number, units in enumerate(model.layers):
+        layer = {k.partition("/")[2]: v for k, v in w.items() if k.startswith(f"layer_{number}/")}
+        zeros = np.zeros((ids.shape[1], units))
+        h, c = (tf.cast(part, tf.float64) for part in (state[number] if state else (zeros, zeros)))
+        for t, x in enumerate(xs):
+            if keep is not None:
+                h, c = h * keep[t][:, None], c * keep[t][:, None]
+            h, c = cell(model, layer, x, h, c)
+            xs[t] = h + x if model.residual and x.shape == h.shape else h
+        final.append((h, c))
+    features = tf.stack(xs)
+    return (
+        features @ w["projection/kernel"] if "projection/kernel" in w else features,
+        features,
+        final,
+    )
+
+
+def log_probs(w, hidden):
+    first, *others = (
+        tf.nn.log_softmax(hidden @ tf.transpose(table) + w.get(f"output/bias{suffix}", 0))
+        for suffix, table in _cluster_tables(w).items()
+    )
+    words = first.shape[-1] - len(others)
+    clusters = [first[..., words + i, None] + part for i, part in enumerate(others)]
+    return tf.concat([first[..., :words], *clusters], -1)
+
+
+def losses(w, hidden, targets):
+    everything = log_probs(w, hidden)
+    return -tf.reduce_sum(
+        everything * tf.one_hot(targets, everything.shape[-1], dtype=tf.float64), -1
+    )
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    if isinstance(expected, dict):
+        assert found.keys() >= expected.keys()
+        found = {name: found[name] for name in expected}
+    for a, b in zip(tf.nest.flatten(found), tf.nest.flatten(expected), strict=True):
+        b = np.asarray(tf.convert_to_tensor(b), np.float64)
+        np.testing.assert_allclose(
+            np.asarray(a, np.float64), b, atol=tolerance * max(1, np.abs(b).max())
+        )

@@ -1,0 +1,166 @@
+import ast
+import pickle
+import shutil
+import sys
+
+import pytest
+
+import lm
+from lm.config import files
+from lm.config.overrides import FIELDS
+from lm.corpus.prepare import prepare
+from lm.places import SHIPPED_CONFIGS
+from tests.support import ROOT, execute, write_corpus
+
+WITHOUT_TENSORFLOW = """
+import sys, lm.cli
+assert lm.cli.main(sys.argv[1:]) == 0
+assert "tensorflow" not in sys.modules
+"""
+
+
+def test_help_lists_every_setting_and_prepare_needs_no_tensorflow(tiny):
+    out, _ = execute(sys.executable, "-c", WITHOUT_TENSORFLOW, "--help")
+    assert all(f"--{name}=" in out and field.description for name, field in FIELDS.items())
+    assert (
+        "vocab_size" in execute(sys.executable, "-c", WITHOUT_TENSORFLOW, tiny, "--mode=prepare")[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--batch_size_per_gpus=3", "Did you mean batch_size_per_gpu"),
+        ("--learning_rate=3", "Did you mean optimizer.learning_rate"),
+        ("--model.sofmax=full", "Did you mean model.softmax"),
+        ("--continue_lerning", "Did you mean continue_learning"),
+        ("--bptt=0", "greater than 0"),
+        ("--bptt", "needs a value"),
+        ("--dropout.input=nan", "dropout.input"),
+        ("--dtype=half", "'mixed_bfloat16'"),
+        ("--mode=run", "'train_eval'"),
+        ("--model.layers=8,x", "model.layers"),
+        ("--encoding=base64", "unknown encoding"),
+        ("--tokenizer.vocab_size=6000000", "5000000"),
+        ("--config_file=nothing", "quickstart"),
+        ("--data_root=nowhere", "does not exist"),
+        ("stray", "is not a flag"),
+    ],
+)
+def test_mistakes_exit_with_2_and_name_the_fix(flag, message, tiny, command, tmp_path):
+    assert message in command(tiny, f"--logdir={tmp_path}", "--enable_logs=false", flag, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import lm\nconfig = lm.Config(model={'layer': [8]})", "Did you mean model.layers"),
+        ("import lm\nconfig = 1 / 0", "line 2: ZeroDivisionError"),
+        ("config = (", "SyntaxError"),
+        ("config = {}", "must define"),
+    ],
+)
+def test_mistakes_in_a_file(source, message, command, tmp_path):
+    (tmp_path / "config.py").write_text(source)
+    assert message in command(f"--config_file={tmp_path / 'config.py'}", code=2).err
+
+
+def test_flags_win_and_the_printed_config_reads_back(tiny, command, tmp_path):
+    flags = [
+        "--num_epochs",
+        "2",
+        "--model.layers=[8, 4]",
+        "--gpu_ids=1",
+        "--max_grad_norm=None",
+        "--model.tied=False",
+        "--logdir=12",
+    ]
+    (tmp_path / "printed.py").write_text(command(tiny, *flags, "--print_config").out)
+    config = files.read(tmp_path / "printed.py")
+    assert (config.max_steps, config.num_epochs, config.max_grad_norm, config.logdir) == (
+        None,
+        2,
+        None,
+        "12",
+    )
+    assert (config.model.layers, config.model.tied, config.gpu_ids, config.bptt) == (
+        (8, 4),
+        False,
+        (1,),
+        10,
+    )
+
+
+def test_configs_and_corpora_pickle(text_folder):
+    config = lm.Config(data_root=text_folder)
+    corpus = prepare(config)
+    pickled = pickle.dumps((config, corpus))
+    assert len(pickled) < corpus.ids("train").nbytes / 2
+    config_again, corpus_again = pickle.loads(pickled)
+    assert config_again == config and (corpus_again.ids("train") == corpus.ids("train")).all()
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED_CONFIGS.glob("*.py")))
+def test_every_shipped_config_trains(name, command, tmp_path):
+    config = lm.load_config(name)
+    assert config.eval.cache_size == 0
+    text = write_corpus(tmp_path / "text", words=400)
+    flags = [
+        f"--data_root={text}",
+        "--batch_size_per_gpu=2",
+        "--bptt=4",
+        "--device=cpu",
+        "--bench_steps=3",
+    ]
+    flags += [f"--model.layers={[min(n, 64) for n in config.model.layers]}"] * (
+        max(config.model.layers) > 1200
+    )
+    flags += ["--model.num_sampled=50", "--model.cutoffs=20,60,120"]
+    assert 0 < command(f"--config_file={name}", "--benchmark", *flags).result["loss"] < 15
+
+
+def test_imports_point_one_way():
+    above = {
+        "config": {"corpus", "model", "distribute", "runs", "inference", "training"},
+        "corpus": {"model", "distribute", "runs", "inference", "training", "runtime"},
+        "distribute": {"model", "inference", "training"},
+        "model": {"inference", "training"},
+        "runs": {"inference", "training"},
+        "inference": {"training"},
+        "training": set(),
+    }
+    for package, forbidden in above.items():
+        for path in (ROOT / "lm" / package).glob("*.py"):
+            nodes = [
+                node
+                for node in ast.walk(ast.parse(path.read_text()))
+                if isinstance(node, ast.ImportFrom)
+            ]
+            names = [
+                f"{node.module}.{alias.name}".split(".") for node in nodes for alias in node.names
+            ]
+            assert not {name[1] for name in names if name[0] == "lm"} & {
+                *forbidden,
+                "openseq2seq",
+                "resolve",
+            }, path
+
+
+def test_an_installed_package_runs_outside_the_checkout(tmp_path, monkeypatch):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "data", "tests")
+    )
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    execute(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
+    execute(
+        *pip, "install", "--no-deps", "--target", tmp_path / "site", next(tmp_path.glob("*.whl"))
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("LSTM_LM_DATA")
+    env = {"PYTHONPATH": str(tmp_path / "site"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    flags = ["--config_file=quickstart", "--mode=train_eval", "--max_steps=3", "--device=cpu"]
+    assert "perplexity" in execute(tmp_path / "site/bin/lstm-lm", *flags, env=env)[0]
+    assert (tmp_path / "cache/lstm-lm/prepared").is_dir() and (
+        tmp_path / "runs/quickstart/report.html"
+    ).exists()

@@ -1,0 +1,146 @@
+"""What a GPU would run, checked by tracing; and the error that OpenSeq2Seq died of."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import lm
+from lm.corpus.batches import Batches
+from lm.corpus.layout import layout
+from lm.distribute.replicas import Replicas
+from lm.inference.scorer import Scorer
+from lm.model import exact
+from lm.runtime import tf
+from lm.training.trainer import Trainer
+from tests.reference import VOCABULARY, random_weights
+from tests.support import execute
+
+WORDS = 267_735
+ON_AN_XLA_DEVICE = """
+import sys
+import lm
+from lm.corpus.prepare import prepare
+from lm.distribute.replicas import Replicas
+from lm.runtime import tf
+from lm.training.feed import feed
+from lm.training.trainer import Trainer
+
+device = "/device:XLA_CPU:0"
+dataset = tf.data.Dataset.range(3)
+try:
+    with tf.device(device):
+        tf.function(lambda steps: next(iter(steps)), autograph=False)(dataset)
+except tf.errors.OpError as error:
+    print("control:", " ".join(error.message.split()))
+
+config = lm.load_config(sys.argv[1], {"model.softmax": "sampled"})
+trainer = Trainer(config, prepare(config), Replicas([device]))
+for batches in feed(trainer.batches, trainer.replicas, 0, 3):
+    with tf.device(device):
+        trainer.step(batches, 0.01)
+table = trainer.states[0].variables["weights/output/table"]
+print("ours:", trainer.counters()["updates"], batches[0]["inputs"].device, table.device)
+"""
+
+
+def test_the_variant_error_strikes_a_dataset_and_not_our_step(tiny):
+    env = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
+    out, _ = execute(sys.executable, "-c", ON_AN_XLA_DEVICE, tiny.partition("=")[2], env=env)
+    assert re.search(
+        "control: .*No unary variant device copy function found.*DatasetVariantWrapper", out
+    )
+    assert re.search(r"ours: 3 \S*XLA_CPU:0 \S*XLA_CPU:0", out)
+
+
+@pytest.fixture(scope="module")
+def zipfian():
+    counts = (1e7 / np.arange(1, WORDS + 1)).astype(np.int64)
+    ids = (
+        np.random.default_rng(0).choice(WORDS, 3_000_000, p=counts / counts.sum()).astype(np.uint32)
+    )
+    return SimpleNamespace(counts=counts, ids=lambda split: ids)
+
+
+def walk(graph, in_xla=False):
+    """Each op of a graph and of all that it calls, and whether XLA compiles it."""
+    for op in graph.get_operations():
+        yield op, in_xla
+        for attribute in op.node_def.attr.values():
+            if attribute.func.name:
+                called = graph._get_function(attribute.func.name)
+                yield from walk(
+                    called.graph, in_xla or called.cached_definition.attr["_XlaMustCompile"].b
+                )
+
+
+def largest(ops):
+    sizes = (
+        out.shape.num_elements() or 0
+        for op, _ in ops
+        for out in op.outputs
+        if out.dtype != tf.resource
+    )
+    return max(sizes)
+
+
+@pytest.mark.parametrize("softmax", ["sampled", "full", "adaptive"])
+def test_the_full_size_step_traced_for_a_gpu(softmax, zipfian):
+    config = lm.load_config("lstm-wkt103-mixed", {"model.softmax": softmax})
+    trainer = Trainer(config, zipfian, Replicas(["/GPU:0"]))
+    ops = list(walk(trainer.graph(96).graph))
+    assert not [op.type for op, _ in ops if re.search("Dataset|Iterator|Optional|PyFunc", op.type)]
+    cudnn = [(op, in_xla) for op, in_xla in ops if op.type.startswith("Cudnn")]
+    assert sorted(op.type for op, _ in cudnn) == ["CudnnRNNBackpropV3"] * 3 + ["CudnnRNNV3"] * 3
+    assert all(
+        "GPU:0" in op.device and not in_xla and op.get_attr("T") == tf.float16
+        for op, in_xla in cudnn
+    )
+    assert {in_xla for op, in_xla in ops if "MatMul" in op.type or op.type in ("Exp", "Sqrt")} == {
+        True
+    }
+    assert largest(ops) <= WORDS * 320  # The table; all the logits would be 67 times that.
+    if softmax == "sampled":
+        shapes = (out.shape for op, _ in ops for out in op.outputs if out.shape.rank)
+        assert not [shape for shape in shapes if {WORDS, WORDS + 1} & set(shape)]
+
+
+def test_evaluation_never_holds_a_tensor_larger_than_the_table():
+    specs = [
+        tf.TensorSpec([1024, 320]),
+        tf.TensorSpec([1024], tf.int64),
+        tf.TensorSpec([WORDS, 320]),
+        tf.TensorSpec([WORDS]),
+    ]
+    graph = exact._by_blocks.get_concrete_function(*specs, exact.GPU_WORDS).graph
+    assert largest(walk(graph)) == WORDS * 320
+
+
+def test_evaluation_on_a_gpu_uses_cudnn_even_where_training_cannot():
+    config = lm.Config(dropout={"candidate": 0.1}, model={"embedding_size": 8, "layers": [8]})
+    scorer = Scorer(config, layout(config.model, VOCABULARY), 0, gpu=True)
+    arguments = (
+        random_weights(config.model),
+        tf.zeros([4, 2], tf.int64),
+        scorer.network.zero_state(2),
+    )
+    ops = walk(scorer._forward.get_concrete_function(*arguments).graph)
+    assert [op.get_attr("is_training") for op, _ in ops if op.type == "CudnnRNNV3"] == [False]
+
+
+@pytest.mark.parametrize("softmax", ["sampled", "adaptive"])
+def test_an_epoch_at_full_size_has_few_shapes_and_pads_with_the_spare_row(softmax, zipfian):
+    config = lm.load_config(
+        "lstm-wkt103-mixed", {"model.softmax": softmax, "data.varied_windows": True}
+    )
+    batches = Batches(zipfian.ids("train"), zipfian.counts, layout(config.model, WORDS), 8, config)
+    epoch = [batches.at(step, [3])[0] for step in range(3 * batches.windows.steps_per_epoch)]
+    assert all(len({batch[name].shape for batch in epoch}) <= 6 for name in epoch[0])
+    for batch in epoch if softmax == "sampled" else []:
+        block = batch["block"]
+        real = block[block != WORDS]
+        assert len(set(real)) == len(real) > len(block) * 0.87
+        assert np.array_equal(block[batch["input_slots"]], batch["inputs"])
+        assert np.array_equal(block[batch["target_slots"]], batch["targets"])

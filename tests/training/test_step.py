@@ -1,0 +1,202 @@
+import numpy as np
+import pytest
+
+from lm import UserError
+from lm.corpus.prepare import prepare
+from lm.distribute.start import start
+from lm.inference.evaluation import Evaluator, split_text
+from lm.runtime import tf
+from lm.training.feed import feed
+from lm.training.trainer import Trainer
+from tests import support
+
+
+@pytest.fixture(scope="module")
+def build(text_folder):
+    def build(replicas=1, **settings):
+        rows = 6 // replicas // settings.get("iter_size", 1)
+        config = support.config(
+            data_root=text_folder, num_gpus=replicas, batch_size_per_gpu=rows, **settings
+        )
+        with start(config) as started:
+            return Trainer(config, prepare(config), started)
+
+    return build
+
+
+def train(trainer, first, last):
+    for batches in feed(trainer.batches, trainer.replicas, first, last):
+        trainer.step(batches, trainer.config.optimizer.learning_rate, averaging=True)
+    return trainer
+
+
+def validation_loss(trainer):
+    config, corpus = trainer.config, trainer.corpus
+    evaluator = Evaluator(config, trainer.layout, corpus.tokenizer.eos, trainer.replicas)
+    weights = [state.model() for state in trainer.states]
+    return evaluator.evaluate(weights, split_text(corpus, "valid", config))["loss"]
+
+
+def weights_of(state):
+    return {name: value for name, value in state.to_host().items() if name.startswith("weights/")}
+
+
+@pytest.mark.parametrize("softmax", ["full", "sampled", "adaptive"])
+def test_replicas_and_accumulation_agree(build, softmax):
+    single = build(model={"softmax": softmax})
+    before, expected = validation_loss(single), validation_loss(train(single, 0, 30))
+    assert expected < before - 0.2
+    for layout in [{"replicas": 2}, {"replicas": 3}, {"iter_size": 3}]:
+        trainer = train(build(model={"softmax": softmax}, **layout), 0, 30)
+        assert validation_loss(trainer) == pytest.approx(expected, abs=1e-3)
+        np.testing.assert_equal(weights_of(trainer.states[0]), weights_of(trainer.states[-1]))
+
+
+METHODS = {
+    "awd": {
+        "model": {"softmax": "adaptive", "layers": [16, 16], "residual": True},
+        "dropout": {"activation_penalty": 2, "temporal_penalty": 1},
+        "optimizer": {"kind": "sgd", "learning_rate": 2, "momentum": 0.5, "weight_decay": 1e-3},
+        "averaging": {"kind": "asgd"},
+    },
+    "mogrifier": {
+        "model": {
+            "softmax": "sampled",
+            "cell": "mogrifier",
+            "mogrifier_rounds": 2,
+            "mogrifier_rank": 4,
+            "tied": False,
+        },
+        "optimizer": {"kind": "muon", "weight_decay": 0.1},
+        "averaging": {"kind": "moving"},
+        "data": {"sentences": True},
+    },
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_methods_agree_across_replicas_precision_and_a_resume(build, method):
+    settings = METHODS[method]
+    single = train(build(**settings), 0, 15)
+    saved = single.snapshot()
+    expected = validation_loss(train(single, 15, 30))
+    ended = single.snapshot()
+    saved = {name: value for name, value in saved.items() if not name.startswith("model/")}
+    single.restore(saved)
+    np.testing.assert_equal(train(single, 15, 30).snapshot(), ended)
+
+    double = build(replicas=2, **settings)
+    double.restore(saved)
+    assert validation_loss(train(double, 15, 30)) == pytest.approx(expected, abs=1e-3)
+    mixed = train(build(dtype="mixed", loss_scaling=128, **settings), 0, 30)
+    assert validation_loss(mixed) == pytest.approx(expected, rel=0.01)
+
+
+def test_sixteen_bit_modes_stay_near_float32(build):
+    model = {"softmax": "sampled"}
+    expected = validation_loss(train(build(model=model), 0, 30))
+    for settings in [
+        {"dtype": "mixed", "loss_scaling": "LogMax", "loss_scale": {"initial": 1024}},
+        {"dtype": "mixed_bfloat16"},
+        {"replicas": 2, "cluster": {"wire_dtype": "float16"}},
+    ]:
+        loss = validation_loss(train(build(model=model, **settings), 0, 30))
+        assert loss == pytest.approx(expected, rel=0.01)
+        assert loss != expected
+
+
+def test_an_overflow_on_any_one_replica_skips_the_step_on_all(build):
+    trainer = train(
+        build(
+            replicas=3, dtype="mixed", model={"softmax": "sampled"}, loss_scale={"initial": 1024}
+        ),
+        0,
+        1,
+    )
+    for step, victim in enumerate(trainer.states):
+        before, counters = weights_of(victim), trainer.counters()
+        state = victim.variables["carried/h_0"]
+        state.assign(tf.ones_like(state) * 1e6)  # Finite in float32, and not in float16.
+        train(trainer, 2 * step + 1, 2 * step + 2)
+        for each in trainer.states:
+            np.testing.assert_equal(weights_of(each), before)
+            assert each.variables["scaler/scale"] == counters["loss_scale"] / 2
+        train(trainer, 2 * step + 2, 2 * step + 3)  # The spoilt rows are reset, so this one counts.
+        assert trainer.counters()["updates"] == counters["updates"] + 1
+    assert trainer.counters()["skipped"] == 3
+
+
+def test_clipping_comes_after_the_sum(build):
+    trainer = build(replicas=2, max_grad_norm=0.01, optimizer={"kind": "sgd", "learning_rate": 1})
+    before = weights_of(trainer.states[0])
+    after = weights_of(train(trainer, 0, 1).states[0])
+    assert np.sqrt(sum(((after[k] - before[k]) ** 2).sum() for k in after)) == pytest.approx(
+        0.01, rel=1e-3
+    )
+
+
+def test_large_scales_keep_the_gradients_of_a_very_large_batch(build):
+    """A step of 172,032 tokens gives each the weight that a scale of 60 / 172,032 gives here."""
+
+    def gradient(dtype, scale):
+        trainer = build(dtype=dtype, loss_scaling=scale * 60 / 172_032)
+        batch = next(feed(trainer.batches, trainer.replicas, 0, 1))[0]
+        step, weights = trainer.replica_steps[0], trainer.states[0].read("weights")
+        found = tf.function(step.gradients, autograph=False)(weights, batch)[1]["layer_0/recurrent"]
+        return found.numpy() / trainer.counters()["loss_scale"]
+
+    expected = gradient("float32", 1)
+    errors = [
+        np.abs(gradient("mixed", 2.0**n) - expected).max() / np.abs(expected).max() for n in (4, 24)
+    ]
+    assert errors[1] < 0.005 < errors[0]
+
+
+def test_only_touched_rows_move_and_frozen_variables_never(build):
+    trainer = build(model={"softmax": "sampled"}, optimizer={"freeze": "layer_0/(kernel|bias)"})
+    first = weights_of(trainer.states[0])
+    before = weights_of(train(trainer, 0, 3).states[0])
+    after = weights_of(train(trainer, 3, 4).states[0])
+    moved = np.flatnonzero((before["weights/output/table"] != after["weights/output/table"]).any(1))
+    assert set(moved) <= set(trainer.batches.at(3, [0])[0]["block"])
+    assert 20 <= len(moved) < trainer.layout.vocab_size - 20
+    assert {k for k in first if np.array_equal(first[k], after[k])} == {
+        "weights/layer_0/kernel",
+        "weights/layer_0/bias",
+    }
+    with pytest.raises(UserError, match="matches none"):
+        build(optimizer={"freeze": "encoder"})
+
+
+@pytest.mark.parametrize("kind", ["moving", "asgd"])
+def test_lazy_rows_equal_dense_decay_and_averaging(build, kind):
+    settings = {
+        "optimizer": {"kind": "sgd", "weight_decay": 0.05},
+        "averaging": {"kind": kind, "decay": 0.7},
+    }
+    trainer = build(model={"softmax": "sampled", "num_sampled": 4}, max_grad_norm=None, **settings)
+    state, words = trainer.states[0], trainer.layout.vocab_size
+    gradients = tf.function(trainer.replica_steps[0].gradients, autograph=False)
+    weights = {k.removeprefix("weights/"): v for k, v in weights_of(state).items()}
+    average = dict(weights)
+    for step, (batch,) in enumerate(feed(trainer.batches, trainer.replicas, 0, 25)):
+        rate, block = 1 - step / 30, batch["block"].numpy()
+        carried = state.read("carried")
+        rows = {k: v[block % words] if k.startswith("output") else v for k, v in weights.items()}
+        found = gradients({k: tf.constant(v) for k, v in rows.items()}, batch)[1]
+        for name, value in carried.items():
+            state.variables[f"carried/{name}"].assign(value)
+        kept = (
+            min(0.7, (step + 1) / (step + 10))
+            if kind == "moving"
+            else max(0, step - 10) / max(1, step - 9)
+        )
+        for name, value in weights.items():
+            gradient = found[name].numpy()
+            if name.startswith("output"):
+                gradient = tf.math.unsorted_segment_sum(gradient, block, words + 1).numpy()[:-1]
+            weights[name] = value * (1 if "bias" in name else 1 - rate * 0.05) - rate * gradient
+            average[name] = kept * average[name] + (1 - kept) * weights[name]
+        trainer.step([batch], rate, averaging=step >= 10)
+    for name, value in state.model().items():
+        np.testing.assert_allclose(value, average[name], atol=2e-5)
