@@ -1,4 +1,4 @@
-"""lstm-wkt2-cpu made wider and run for twice the steps. docs/perplexity.md has its results."""
+"""lstm-wkt2-cpu made wider and run for longer. docs/perplexity.md has its results."""
 
 import lm
 

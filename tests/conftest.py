@@ -29,6 +29,9 @@ tf.config.set_logical_device_configuration(
 )
 
 
+tf.config.list_logical_devices()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def data_folder():
     with tempfile.TemporaryDirectory() as folder:
