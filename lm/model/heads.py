@@ -81,7 +81,7 @@ def _softmax(tokens: Weights, weights: Weights, suffix: str, size: int) -> HeadR
 @compiled
 def full(tokens: Weights, weights: Weights, first_ids: tuple[int, ...] = ()) -> HeadResult:
     """The full softmax; or the adaptive one's shortlist, if clusters begin at `first_ids`."""
-    targets = tokens["targets"]
+    targets = tf.cast(tokens["targets"], tf.int32)
     if first_ids:
         later = sum(tf.cast(targets >= first, tf.int32) for first in first_ids[1:])
         targets = tf.minimum(targets, first_ids[0]) + later
@@ -99,7 +99,9 @@ def cluster(tokens: Weights, weights: Weights, members: tf.Tensor, start: int, s
     projection = weights.get(f"output/projection{suffix}")
     part = {
         "hidden": hidden if projection is None else hidden @ tf.cast(projection, hidden.dtype),
-        "targets": tf.where(real, tf.gather(tokens["targets"], members) - start, 0),
+        "targets": tf.where(
+            real, tf.cast(tf.gather(tokens["targets"], members), tf.int32) - start, 0
+        ),
         "weights": tf.gather(tokens["weights"], members) * f32(real),
     }
     losses, d_hidden, gradients = _softmax(part, weights, suffix, size)
@@ -119,7 +121,7 @@ def sampled(
     The softmax's sum is estimated without bias: the target's own term, plus each other negative's
     term divided by its chance of being drawn.
     """
-    hidden, targets = tokens["hidden"], tokens["targets"]
+    hidden, targets = tokens["hidden"], tf.cast(tokens["targets"], tf.int32)
     rows, biases = block["output/table"], bias_of(block)
     table = tf.cast(tf.gather(rows, negatives), hidden.dtype)
     bias = tf.gather(biases, negatives) - log_chances
@@ -139,7 +141,9 @@ def sampled(
 
     size = chunk_size(hidden.shape[0], table.shape[0])
     types = [tf.float32, hidden.dtype, tf.float32]
-    results, (d_table, d_bias) = _in_chunks(chunk, {**tokens, "own": own}, size, table, types)
+    results, (d_table, d_bias) = _in_chunks(
+        chunk, {**tokens, "targets": targets, "own": own}, size, table, types
+    )
     losses, d_hidden, d_own = results
     d_hidden += tf.cast(d_own[:, None] * target_rows, hidden.dtype)
     slots = tf.concat([tf.cast(negatives, tf.int32), targets], 0)
@@ -164,7 +168,8 @@ def head(
     targets = batch["target_slots" if layout.num_sampled else "targets"]
     tokens = {
         "hidden": tf.reshape(hidden, [-1, hidden.shape[-1]]),
-        "targets": tf.cast(tf.reshape(targets, [-1]), tf.int32),
+        # Narrowed only within XLA: outside it, TensorFlow keeps a GPU's int32 tensors on the host.
+        "targets": tf.reshape(targets, [-1]),
         "weights": tf.reshape(tf.broadcast_to(token_weight, targets.shape), [-1]),
     }
     first = _of_band(weights, layout.bands[0])

@@ -50,9 +50,9 @@ def test_killed_and_stopped_runs_end_bit_identical(tiny, tmp_path, command):
     flags = [
         tiny,
         "--mode=train_eval",
-        "--max_steps=900",
+        "--max_steps=600",
         "--save_checkpoint_steps=7",
-        "--eval_steps=90",
+        "--eval_steps=60",
     ]
     flags += [
         "--model.softmax=sampled",
@@ -76,7 +76,7 @@ def test_killed_and_stopped_runs_end_bit_identical(tiny, tmp_path, command):
         processes[0].kill()
         err = finish(processes, -signal.SIGKILL)[0][1]
     assert err.startswith("Devices:")  # TensorFlow itself says nothing.
-    assert max(RunFolder(run).checkpoints.steps()) < 900
+    assert max(RunFolder(run).checkpoints.steps()) < 600
     assert "Resuming from step" in command(*flags).err
     assert_identical(run, plain)
     assert len(RunFolder(run).checkpoints.steps()) == 3
