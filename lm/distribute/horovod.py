@@ -59,7 +59,7 @@ def _gloo_from_slurm() -> None:
         "GLOO_IFACE": env.get("HOROVOD_GLOO_IFACE") or _interface_toward(host),
     }
     env.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
-    launch.wait_until_listening(host, port)  # Gloo gives up on a server that is not there yet.
+    launch.connect(host, port).close()  # Gloo gives up on a server that is not there yet.
 
 
 class Horovod(Replicas):

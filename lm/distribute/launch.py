@@ -30,12 +30,11 @@ def worker_place() -> tuple[int, int] | None:
         ) from None
 
 
-def wait_until_listening(host: str, port: int) -> None:
-    """The caller's watchdog bounds this wait."""
+def connect(host: str, port: int) -> socket.socket:
+    """Keep trying until another process of the job listens. The caller's watchdog bounds the wait."""
     while True:
         try:
-            socket.create_connection((host, port), timeout=5).close()
-            return
+            return socket.create_connection((host, port))
         except OSError:
             time.sleep(0.2)
 

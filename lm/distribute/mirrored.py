@@ -4,9 +4,10 @@ The strategy runs the replicas and sums between them. Each replica owns plain va
 apply the same update to the same sums; mirrored variables would sum a second time.
 """
 
-import importlib
 import itertools
+import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from numpy.typing import NDArray
@@ -45,28 +46,27 @@ class Mirrored(_OnStrategy):
         self.strategy = tf.distribute.MirroredStrategy(devices, reduction)
 
 
-def _limit_the_wait_for_workers(rank: int, seconds: float) -> None:
-    """TensorFlow waits an hour for the other workers while holding Python's lock, so our watchdog
-    cannot run. The others wait for the first out here, and the first gets a shorter limit, which
-    only TensorFlow's private context takes."""
+def _meet(rank: int, processes: int) -> None:
+    """Wait until every worker has started. TensorFlow would wait for an hour while holding Python's
+    lock, where our watchdog cannot end it. They meet at the first one's address, and then free it."""
     cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
-    job = min(cluster.jobs)  # The chief, if there is one.
+    host, _, port = cluster.task_address(min(cluster.jobs), 0).rpartition(":")  # chief < worker
     if rank:
-        host, _, port = cluster.task_address(job, 0).rpartition(":")
-        launch.wait_until_listening(host.strip("[]"), int(port))
-    context = importlib.import_module("tensorflow.python.eager.context").context()
-    context.configure_coordination_service(
-        "standalone",
-        service_leader=f"/job:{job}/replica:0/task:0",
-        cluster_register_timeout_in_ms=int(seconds * 1000),
-    )
+        with launch.connect(host.strip("[]"), int(port)) as first, suppress(ConnectionError):
+            first.recv(1)
+        return
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server(("", int(port)), family=family) as server:
+        others = [server.accept()[0] for _ in range(processes - 1)]
+    for other in others:
+        other.close()
 
 
 class MultiWorker(_OnStrategy):
     name = "MultiWorkerMirroredStrategy"
 
     def __init__(self, rank: int, processes: int, gpu: bool, cluster: Cluster) -> None:
-        _limit_the_wait_for_workers(rank, cluster.timeout)
+        _meet(rank, processes)
         kinds = tf.distribute.experimental.CommunicationImplementation
         options = tf.distribute.experimental.CommunicationOptions(
             implementation=kinds.NCCL if gpu and cluster.reduction == "nccl" else kinds.RING

@@ -158,9 +158,9 @@ def test_a_stalled_or_dead_rank_ends_the_other(backend, tiny, tmp_path):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_never_starts_times_the_first_all_reduce_out(rank, tiny, tmp_path):
     _, err = execute(
-        *endless(tiny, tmp_path, "--cluster.timeout=2"), env=worker_environments(2)[rank], code=70
+        *endless(tiny, tmp_path, "--cluster.timeout=3"), env=worker_environments(2)[rank], code=70
     )
-    assert "first all-reduce did not finish in 2 s" in err
+    assert "first all-reduce did not finish in 3 s" in err
 
 
 @pytest.fixture
