@@ -17,4 +17,5 @@ config = Config(
     dropout={"input": 0.2, "output": 0.2, "weight": 0.1},
     optimizer={"kind": "adamw", "learning_rate": 5e-3, "beta2": 0.99, "weight_decay": 0.05},
     schedule={"kind": "polynomial", "warmup_steps": 30, "hold_fraction": 0.4},
+    averaging={"kind": "moving"},
 )

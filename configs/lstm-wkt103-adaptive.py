@@ -1,9 +1,8 @@
 """The WikiText-103 recipe for best perplexity: deep, residual, with tied adaptive inputs.
 
-It follows Merity, Keskar and Socher's "An Analysis of Neural Language Modeling at Multiple Scales"
-(2018), with LSTM layers for their QRNN, and aims at their test perplexity of 33.0. It has not been
-run to the end here. The input scale, the linear decay and the weight decay come from the
-WikiText-2 runs.
+It aims at 36.4, the test perplexity of Rae et al.'s LSTM (2018), and has not been run to the end
+here. The window, cutoffs and light dropout follow the WikiText-103 recipe of salesforce/awd-lstm-lm;
+the input scale, weight decay and averaging come from the WikiText-2 runs in docs/perplexity.md.
 """
 
 from lm import Config
@@ -30,5 +29,6 @@ config = Config(
     },
     dropout={"input": 0.1, "hidden": 0.1, "output": 0.1},
     optimizer={"kind": "adamw", "learning_rate": 1e-3, "beta2": 0.99, "weight_decay": 0.02},
-    schedule={"kind": "polynomial", "warmup_steps": 500, "hold_fraction": 0.4},
+    schedule={"kind": "polynomial", "warmup_steps": 500, "hold_fraction": 0.6, "min_lr": 1e-4},
+    averaging={"kind": "moving", "decay": 0.9995},
 )

@@ -1,4 +1,4 @@
-"""AWD-LSTM on WikiText-2 (Merity, Keskar and Socher 2018).
+"""AWD-LSTM on WikiText-2 (Merity, Keskar and Socher 2017).
 
 It aims at that paper's test perplexity of 65.8 (52.0 with a cache of 3,785; 44.3 with Krause et
 al.'s dynamic evaluation). It has not been run to the end here. The paper's figure includes a

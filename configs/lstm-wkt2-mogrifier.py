@@ -1,4 +1,4 @@
-"""The Mogrifier LSTM on WikiText-2 (Melis, Kocisky and Blunsom 2020).
+"""The Mogrifier LSTM on WikiText-2 (Melis, Kocisky and Blunsom 2019).
 
 It aims at that paper's test perplexity of 55.1 (38.6 with dynamic evaluation). It has not been run
 to the end here, and should be expected to fall short: the paper also has a mixture of two
