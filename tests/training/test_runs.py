@@ -66,6 +66,7 @@ def test_killed_and_stopped_runs_end_bit_identical(tiny, tmp_path, command):
         "--schedule.plateau_patience=1",
         "--data.varied_windows",
     ]
+    flags += ["--data.max_train_tokens=600"]  # It overfits, so validation is sure to get worse.
     plain, run = tmp_path / "plain", tmp_path / "run"
     said = command(*flags, f"--logdir={plain}").err
     assert "plateau" in said and "averaging begins" in said
