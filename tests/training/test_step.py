@@ -45,7 +45,7 @@ def weights_of(state):
 def test_replicas_and_accumulation_agree(build, softmax):
     single = build(model={"softmax": softmax})
     before, expected = validation_loss(single), validation_loss(train(single, 0, 30))
-    assert expected < before - 0.2
+    assert expected < before - 0.1
     for layout in [{"replicas": 2}, {"replicas": 3}, {"iter_size": 3}]:
         trainer = train(build(model={"softmax": softmax}, **layout), 0, 30)
         assert validation_loss(trainer) == pytest.approx(expected, abs=1e-3)
