@@ -34,7 +34,9 @@ def prepare(folder, copies, work):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="it holds wiki.train.tokens and wiki.valid.tokens")
+    parser.add_argument(
+        "folder", type=Path, help="it holds wiki.train.tokens and wiki.valid.tokens"
+    )
     parser.add_argument("--copies", type=int, default=10)
     args = parser.parse_args()
     folder = args.folder.resolve()

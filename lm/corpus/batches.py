@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.corpus.layout import Layout, chunk_size, round_up
+from lm.corpus.layout import Layout, round_up
 from lm.corpus.sampling import Sampler
 from lm.corpus.tokenizer import Ids
 from lm.corpus.windows import STEP_DRAWS, Windows
@@ -20,17 +20,16 @@ def bucket(size: int) -> int:
     return round_up(size, max(64, 1 << max(0, size.bit_length() - 4)))
 
 
-def cluster_members(
-    targets: NDArray[np.int64], layout: Layout, chunk_sizes: list[int]
-) -> HostBatch:
+def cluster_members(targets: NDArray[np.int64], layout: Layout, steps: list[int]) -> HostBatch:
+    """Each cluster's tokens, padded to a multiple of its step."""
     flat = targets.reshape(len(targets), -1)
     clusters = {}
-    for band, size in zip(layout.clusters, chunk_sizes, strict=True):
+    for band, step in zip(layout.clusters, steps, strict=True):
         members = [np.flatnonzero((row >= band.start) & (row < band.stop)) for row in flat]
-        padded = np.full((len(flat), round_up(max(1, *map(len, members)), size)), flat.shape[1])
+        padded = np.full((len(flat), round_up(max(1, *map(len, members)), step)), flat.shape[1])
         for row, tokens in zip(padded, members, strict=True):
             row[: len(tokens)] = tokens
-        clusters[f"cluster{band.suffix}"] = padded.reshape(len(flat), -1, size)
+        clusters[f"cluster{band.suffix}"] = padded
     return clusters
 
 
@@ -48,7 +47,7 @@ class Batches:
     log_chances      each negative's log chance of being drawn
 
     With the adaptive softmax, for each cluster:
-    cluster_N        [A, chunks, chunk size] the tokens whose target is in it, padded with T * B
+    cluster_N        [A, members] the tokens whose target is in it, padded with T * B
     """
 
     def __init__(
@@ -63,11 +62,8 @@ class Batches:
             self._slots = np.zeros(layout.vocab_size, np.int32)
         tokens = config.batch_size_per_gpu * config.bptt
         shares = [counts[band.start : band.stop].sum() / counts.sum() for band in layout.clusters]
-        # About three chunks a step: fewer would waste more on padding, more on summing gradients.
-        self._chunk_sizes = [
-            chunk_size(round_up(int(tokens * share / 3) + 1, 16), band.size)
-            for band, share in zip(layout.clusters, shares, strict=True)
-        ]
+        # A quarter of a cluster's mean size: more would waste work on padding, less on compiling.
+        self._cluster_steps = [round_up(int(tokens * share / 4) + 1, 8) for share in shares]
 
     def _block(self, window: NDArray[np.int64], random: np.random.Generator) -> HostBatch:
         negatives = self._sampler.draw(random)
@@ -101,6 +97,6 @@ class Batches:
                 slots = self._slots[ids].astype(np.int64)
                 batch |= {"input_slots": slots[:, :-1], "target_slots": slots[:, 1:]}
             batches.append(
-                batch | cluster_members(batch["targets"], self.layout, self._chunk_sizes)
+                batch | cluster_members(batch["targets"], self.layout, self._cluster_steps)
             )
         return batches

@@ -4,10 +4,6 @@ from dataclasses import dataclass
 
 from lm.config.groups import Model
 
-MAX_LOGITS = 1 << 25
-"""The most logits that a head holds at once, unless MIN_CHUNK tokens need more."""
-MIN_CHUNK = 256
-
 
 @dataclass(frozen=True)
 class Band:
@@ -63,9 +59,3 @@ def layout(model: Model, vocab_size: int) -> Layout:
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
-
-
-def chunk_size(tokens: int, classes: int) -> int:
-    """Tokens to take at a time, so that chunks are even and their logits fit MAX_LOGITS."""
-    chunks = -(-tokens // max(MIN_CHUNK, MAX_LOGITS // classes))
-    return tokens if chunks == 1 else round_up(-(-tokens // chunks), 8)

@@ -23,7 +23,7 @@ from lm.runtime import tf
 EPSILON = 0.01
 """Added to each root mean square, as a share of their mean."""
 STATISTICS_BATCHES, STATISTICS_ROWS = 40, 32
-CLUSTER_CHUNK = 8
+CLUSTER_STEP = 8
 
 
 class DynamicEvaluation:
@@ -53,9 +53,7 @@ class DynamicEvaluation:
         squares = {name: tf.zeros_like(value) for name, value in self.trained.items()}
         state = self.network.zero_state(STATISTICS_ROWS)
         for step in range(min(STATISTICS_BATCHES, batches.windows.steps_per_epoch)):
-            batch = {
-                k: tf.constant(v[0]) for k, v in batches.at(step, [0])[0].items() if v.ndim > 2
-            }
+            batch = {k: tf.constant(v[0]) for k, v in batches.at(step, [0])[0].items() if v.ndim}
             _, gradients, output = self._gradients(
                 self.trained, batch, state, 1 / batch["inputs"].shape.num_elements()
             )
@@ -91,7 +89,7 @@ class DynamicEvaluation:
                 positions[~real] = -1
                 targets = np.where(real, ids[positions], 0).astype(np.int64)
                 clusters = cluster_members(
-                    targets[None], self.layout, [CLUSTER_CHUNK] * len(self.layout.clusters)
+                    targets[None], self.layout, [CLUSTER_STEP] * len(self.layout.clusters)
                 )
                 batch = {
                     "inputs": inputs_for(ids, positions, self.eos),

@@ -25,7 +25,9 @@ def window_gradients(
         output = network(
             weights, batch["inputs"], state, noise, batch.get("input_slots"), batch.get("keep")
         )
-    losses, d_hidden, from_head = head(network.layout, weights, output.hidden, batch, token_weight)
+    losses, d_hidden, from_head = head(
+        network.layout, weights, output.hidden, batch, token_weight, network.gpu
+    )
     d_penalty = tf.reduce_sum(tf.broadcast_to(token_weight, losses.shape))
     from_network = tape.gradient([output.hidden, output.penalty], watched, [d_hidden, d_penalty])
     gradients = {}

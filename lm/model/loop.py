@@ -1,9 +1,9 @@
 """A recurrent layer as a compiled loop with a hand-written gradient. It serves every cell.
 
-Each step is  u = h (the Mogrifier: x and h, mixed);  z = M'u + offset;  h, c = cell(z, c).
-Only M'u is a large product inside the loop. The input projection and M's gradient are each one
-product over the whole window, outside it. Inside, tensors are `[units, batch]`, which makes M the
-left operand: on a CPU that is twice as fast, since the right operand is repacked at every step.
+Each step is  z = M'u + offset;  h, c = cell(z, c).  M's gradient is one product over the whole
+window, outside the loop. So is the input projection, with u = h, unless the layer is *joint*: then
+u is x and h together (for the Mogrifier, mixed). Inside, tensors are `[units, batch]`, which makes M
+the left operand: on a CPU that is twice as fast, since the right one is repacked at every step.
 """
 
 from typing import Any
@@ -21,6 +21,11 @@ def _flip(x: tf.Tensor) -> tf.Tensor:
     return tf.linalg.matrix_transpose(x)
 
 
+def _side_by_side(x: tf.Tensor) -> tf.Tensor:
+    """`[time, units, batch]` to `[units, time x batch]`."""
+    return tf.reshape(tf.transpose(x, [1, 0, 2]), [x.shape[1], -1])
+
+
 def _kept(state: tf.Tensor, at: Weights) -> tf.Tensor:
     return state * tf.cast(at["keep"], state.dtype) if "keep" in at else state
 
@@ -33,26 +38,28 @@ class Loop:
 
     def _operand(self, h: tf.Tensor, at: Weights, small: Weights) -> tf.Tensor:
         h = _kept(h, at)
-        return self.cell.mogrify(at["x"], h, small) if self.cell.mogrifies else h
+        if self.cell.mogrifies:
+            return self.cell.mogrify(at["x"], h, small)
+        return tf.concat([at["x"], h], 0) if "x" in at else h
 
     def _forward(self, inputs: Weights, transposed: tf.Tensor, small: Weights, state: Any) -> Any:
-        """`inputs` are `[time, units, batch]`; x is already projected, but for the Mogrifier."""
-        dtype = transposed.dtype
+        """`inputs` are `[time, units, batch]`: masks, and `x` if joint, else `projected`."""
+        dtype, joint = transposed.dtype, "x" in inputs
 
         def step(state: LayerState, at: Weights) -> Any:
             h, c = state
             u = self._operand(h, at, small)
             z = transposed @ u
-            if not self.cell.mogrifies:
-                z += at["x"]
+            if not joint:
+                z += at["projected"]
             if "bias" in small:
                 z += tf.cast(small["bias"], dtype)[:, None]
             new_h, new_c = self.cell.advance(z, _kept(c, at), small, at.get("candidate_mask"))
             new_h = tf.cast(new_h, dtype)
-            return (new_h, new_c), [new_h, z, c, u][: 3 + self.cell.mogrifies]
+            return (new_h, new_c), [new_h, z, c, u][: 3 + joint]
 
         first = (tf.cast(_flip(state[0]), dtype), _flip(state[1]))
-        types = [dtype, dtype, tf.float32, dtype][: 3 + self.cell.mogrifies]
+        types = [dtype, dtype, tf.float32, dtype][: 3 + joint]
         last, (hs, zs, cs, *us) = scan(step, first, inputs, types)
         saved = {"z": zs, "c": cs, "h": tf.concat([first[0][None], hs[:-1]], 0)}
         operands = us[0] if us else _kept(saved["h"], inputs)
@@ -60,7 +67,7 @@ class Loop:
 
     def _backward(self, inputs: Weights, matrix: tf.Tensor, small: Weights) -> Any:
         """Walk back through the window. Only the cheap parts of each step are computed again."""
-        dtype = matrix.dtype
+        dtype, joint = matrix.dtype, "x" in inputs
 
         def step(carry: Any, at: Weights) -> Any:
             dh, dc, d_small = carry
@@ -76,18 +83,18 @@ class Loop:
             dh, dx, from_mixing = tape.gradient(u, (at["h"], at.get("x", []), small), matrix @ dz)
             for grads in (from_cell, from_mixing):
                 d_small = {k: v if grads[k] is None else v + grads[k] for k, v in d_small.items()}
-            return (dh, dc, d_small), [dz, dx][: 1 + self.cell.mogrifies]
+            return (dh, dc, d_small), [dz, dx][: 1 + joint]
 
         zeros = tf.zeros_like(inputs["c"][0])
         carry = (tf.cast(zeros, dtype), zeros, {k: tf.zeros_like(v) for k, v in small.items()})
-        types = [dtype] * (1 + self.cell.mogrifies)
+        types = [dtype] * (1 + joint)
         (_, _, d_small), (dz, *dx) = scan(step, carry, inputs, types, reverse=True)
         if "bias" in small:
             d_small["bias"] = tf.reduce_sum(tf.reduce_sum(f32(dz), 0), 1)
         return dz, dx, d_small
 
     def __call__(
-        self, x: tf.Tensor, weights: Weights, state: LayerState, masks: Weights
+        self, x: tf.Tensor, weights: Weights, state: LayerState, masks: Weights, joint: bool = False
     ) -> tuple[tf.Tensor, LayerState]:
         """`x` is `[time, batch, width]`. No gradient flows into or out of the state.
 
@@ -96,7 +103,8 @@ class Loop:
         """
         small = {k: v for k, v in weights.items() if k not in ("kernel", "recurrent")}
         masks = {name: _flip(value) for name, value in masks.items()}
-        if self.cell.mogrifies:
+        joint = joint or self.cell.mogrifies
+        if joint:
             matrix = tf.concat([weights["kernel"], weights["recurrent"]], 0)
         else:
             x, matrix = dense(x, weights["kernel"]), weights["recurrent"]
@@ -104,21 +112,19 @@ class Loop:
         @tf.custom_gradient
         def recur(x: tf.Tensor, matrix: tf.Tensor, *small_values: tf.Tensor) -> Any:
             small_now = dict(zip(small, small_values, strict=True))
-            inputs = {"x": _flip(x), **masks}
+            inputs = {"x" if joint else "projected": _flip(x), **masks}
             hs, last, saved, operands = self.forward(inputs, _flip(matrix), small_now, state)
 
             def gradient(dy: tf.Tensor, *_: tf.Tensor) -> Any:
-                needed = inputs if self.cell.mogrifies else masks
-                dz, dx, d_small = self.backward(
-                    {**needed, **saved, "dy": _flip(dy)}, matrix, small_now
-                )
-                dz = _flip(dz)
-                d_matrix = tf.matmul(
-                    tf.reshape(_flip(operands), [-1, matrix.shape[0]]),
-                    tf.reshape(dz, [-1, matrix.shape[1]]),
-                    transpose_a=True,
-                )
-                return _flip(dx[0]) if dx else dz, d_matrix, *(d_small[name] for name in small)
+                needed = {**(inputs if joint else masks), **saved, "dy": _flip(dy)}
+                dz, dx, d_small = self.backward(needed, matrix, small_now)
+                if joint:
+                    d_input = _flip(dx[0])
+                    d_matrix = tf.matmul(*map(_side_by_side, (operands, dz)), transpose_b=True)
+                else:
+                    d_input = _flip(dz)
+                    d_matrix = _side_by_side(operands) @ tf.reshape(d_input, [-1, matrix.shape[1]])
+                return d_input, d_matrix, *(d_small[name] for name in small)
 
             return (tf.ensure_shape(_flip(hs), [*x.shape[:2], state[0].shape[1]]), *last), gradient
 

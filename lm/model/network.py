@@ -1,5 +1,6 @@
 """From ids to the vectors that the softmax reads: embedding, recurrent layers, projection."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from lm.runtime import tf
 
 DTYPES = {"float32": tf.float32, "mixed": tf.float16, "mixed_bfloat16": tf.bfloat16}
 State = list[LayerState]
+CPU_TILE = 16
+"""A CPU's product kernels take this many rows of the batch at once."""
+CPU_CACHED_WEIGHTS = 1 << 21
+"""A layer with no more weights than this stays in the cache, and is faster joint (see `loop`)."""
 
 
 class Output(NamedTuple):
@@ -40,6 +45,23 @@ def within(weights: Weights, scope: str) -> dict[str, tf.Tensor]:
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
+def _in_halves(stack: Callable[..., Output], x: Any, state: State, noise: Any, keep: Any) -> Output:
+    """Each half of the rows goes its own way, so that two cores need not meet at every time step."""
+
+    def halves(tensor: tf.Tensor | None, axis: int) -> list[Any]:
+        return [None, None] if tensor is None else tf.split(tensor, 2, axis)
+
+    noises = [noise and Noise(noise.key, rows) for rows in halves(noise and noise.rows, 0)]
+    states = zip(*(zip(halves(h, 0), halves(c, 0), strict=True) for h, c in state), strict=True)
+    a, b = map(stack, halves(x, 1), states, noises, halves(keep, 1))
+    return Output(
+        tf.concat([a.hidden, b.hidden], 1),
+        tf.concat([a.features, b.features], 1),
+        tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), a.state, b.state),
+        (a.penalty + b.penalty) / 2,
+    )
+
+
 class Network:
     """With `noise` a call is a training pass; without it, no regulariser acts."""
 
@@ -49,10 +71,11 @@ class Network:
         self.dtype = dtype
         self.gpu = gpu
         self.loop = Loop(config.model)
+        self._compiled = functools.cache(compiled)
 
     def _stage(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The work between two recurrent layers is one XLA function."""
-        return compiled(function)(*arguments)
+        return self._compiled(function)(*arguments)
 
     def zero_state(self, batch: int) -> State:
         return [(tf.zeros([batch, n]), tf.zeros([batch, n])) for n in self.model.layers]
@@ -91,20 +114,30 @@ class Network:
     def _packed(self, weights: Weights, noise: Noise | None, name: str) -> tf.Tensor:
         return tf.cast(cudnn.pack(self._dropped(weights, noise, name)), self.dtype)
 
+    def _uses_cudnn(self, noise: Noise | None) -> bool:
+        return self.gpu and not keeps_cudnn_off(self.config, training=noise is not None)
+
+    def _layer_weights(self, weights: Weights, noise: Noise | None, name: str) -> Any:
+        """After weight drop, in the form that the kernel takes."""
+        if self._uses_cudnn(noise):
+            return self._stage(self._packed, within(weights, name), noise, name)
+        if noise is not None and (self.dropout.weight or self.dropout.input_weight):
+            return self._stage(self._dropped, within(weights, name), noise, name)
+        return within(weights, name)
+
     def _layer(
-        self, x: Any, weights: Weights, name: str, state: LayerState, noise: Any, keep: Any
+        self, x: Any, weights: Any, name: str, state: LayerState, noise: Any, keep: Any
     ) -> tuple[tf.Tensor, LayerState]:
-        training = noise is not None
-        if self.gpu and not keeps_cudnn_off(self.config, training):
-            return cudnn.run(x, self._stage(self._packed, weights, noise, name), state, training)
+        if self._uses_cudnn(noise):
+            return cudnn.run(x, weights, state, training=noise is not None)
+        (time, batch, width), units = x.shape, state[0].shape[1]
         masks = {} if keep is None else {"keep": keep[..., None]}
-        if training and self.dropout.candidate:
+        if noise is not None and self.dropout.candidate:
             masks["candidate_mask"] = activation_mask(
-                noise, f"{name}/candidate", self.dropout.candidate, x.shape[0], state[0].shape[1]
+                noise, f"{name}/candidate", self.dropout.candidate, time, units
             )
-        if training and (self.dropout.weight or self.dropout.input_weight):
-            weights = self._stage(self._dropped, weights, noise, name)
-        return self.loop(x, weights, state, masks)
+        cached = 4 * units * (width + units) <= CPU_CACHED_WEIGHTS
+        return self.loop(x, weights, state, masks, not self.gpu and batch >= CPU_TILE and cached)
 
     def _with_residual(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return x + y if self.model.residual and x.shape[-1] == y.shape[-1] else y
@@ -126,6 +159,18 @@ class Network:
             penalty += self.dropout.temporal_penalty * tf.reduce_mean(tf.square(change))
         return dense(hidden, projection["kernel"]) if projection else hidden, features, penalty
 
+    def _stack(
+        self, layers: Weights, projection: Weights, x: Any, state: State, noise: Any, keep: Any
+    ) -> Output:
+        new_state = []
+        for (name, weights), layer_state in zip(layers.items(), state, strict=True):
+            y, layer_state = self._layer(x, weights, name, layer_state, noise, keep)
+            new_state.append(layer_state)
+            if len(new_state) < len(state):
+                x = self._stage(self._between, x, y, noise, name)
+        hidden, features, penalty = self._stage(self._finish, x, y, projection, noise)
+        return Output(hidden, features, new_state, penalty)
+
     def __call__(
         self,
         weights: Weights,
@@ -139,17 +184,12 @@ class Network:
         `keep` is 0 where the state is reset before an id is read."""
         slots = ids if slots is None else slots
         x = self._stage(self._embed, self.input_weights(weights), ids, slots, noise)
-        new_state = []
-        for i, layer_state in enumerate(state):
-            name = f"layer_{i}"
-            y, layer_state = self._layer(x, within(weights, name), name, layer_state, noise, keep)
-            new_state.append(layer_state)
-            if i < len(state) - 1:
-                x = self._stage(self._between, x, y, noise, name)
-        hidden, features, penalty = self._stage(
-            self._finish, x, y, within(weights, "projection"), noise
-        )
-        return Output(hidden, features, new_state, penalty)
+        names = (f"layer_{i}" for i in range(len(state)))
+        layers = {name: self._layer_weights(weights, noise, name) for name in names}
+        stack = functools.partial(self._stack, layers, within(weights, "projection"))
+        if self.gpu or ids.shape[1] % (2 * CPU_TILE):
+            return stack(x, state, noise, keep)
+        return _in_halves(stack, x, state, noise, keep)
 
     def step(self, weights: Weights, ids: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         """One token for each row, `[batch]`, in ops that every export format has."""

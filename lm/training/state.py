@@ -49,15 +49,13 @@ class TrainState:
 
         first: dict[str, Any] = {f"weights/{name}": value for name, value in weights.items()}
         for name in self.trained:
-            zeros = np.broadcast_to(np.float32(0), weights[name].shape)
-            first |= {
-                f"{slot}/{name}": zeros for slot in optimizers.slot_names(config.optimizer, name)
-            }
+            for slot in optimizers.slot_names(config.optimizer, name):
+                first[f"{slot}/{name}"] = tf.TensorShape(weights[name].shape)
             if averages:
                 first[f"average/{name}"] = weights[name]
         for i, units in enumerate(config.model.layers):
-            zeros = np.zeros((config.iter_size, config.batch_size_per_gpu, units), np.float32)
-            first |= {f"carried/h_{i}": zeros, f"carried/c_{i}": zeros}
+            shape = tf.TensorShape([config.iter_size, config.batch_size_per_gpu, units])
+            first |= {f"carried/h_{i}": shape, f"carried/c_{i}": shape}
         first |= {f"scaler/{k}": np.float32(v) for k, v in loss_scale.initial(config).items()}
         first |= {f"count/{name}": np.int64(0) for name in COUNTS}
         first |= {f"log/{name}": np.float64(0) for name in LOG}
@@ -77,7 +75,11 @@ class TrainState:
             self.variables = {k: tf.Variable(self._padded(k, v), False) for k, v in first.items()}
 
     def _padded(self, key: str, value: Any) -> Any:
-        return np.concatenate([value, np.zeros_like(value[:1])]) if key in self.by_row else value
+        """A shape stands for zeros, which are made on the device."""
+        spare = key in self.by_row
+        if isinstance(value, tf.TensorShape):
+            return tf.zeros([value[0] + spare, *value[1:]])
+        return np.concatenate([value, np.zeros_like(value[:1])]) if spare else value
 
     def read(self, scope: str) -> dict[str, tf.Tensor]:
         """The variables under `scope`, but for those that go by rows."""

@@ -33,10 +33,12 @@ def setting(softmax, time):
 
 
 @pytest.mark.parametrize("time", [5, 13], ids=["one chunk", "uneven chunks"])
+@pytest.mark.parametrize("gpu", [True, False], ids=["whole", "apart"])
 @pytest.mark.parametrize("softmax", ["full", "adaptive", "sampled"])
-def test_head_matches_the_reference(softmax, time, monkeypatch):
-    monkeypatch.setattr(layouts, "MAX_LOGITS", 1)
-    monkeypatch.setattr(layouts, "MIN_CHUNK", 16)
+def test_head_matches_the_reference(softmax, gpu, time, monkeypatch):
+    monkeypatch.setattr(heads, "MAX_LOGITS", 1)
+    monkeypatch.setattr(heads, "MIN_CHUNK", 16)
+    monkeypatch.setattr(heads, "CPU_APART_LOGITS", 1)
     layout, weights, hidden, targets = setting(softmax, time)
     negatives, chances = np.arange(0, 48, 4), np.linspace(1, 0.1, 12)
     batch = {"targets": targets, "target_slots": targets, "negative_slots": negatives}
@@ -47,7 +49,15 @@ def test_head_matches_the_reference(softmax, time, monkeypatch):
     batch = {k: tf.constant(v) for k, v in batch.items()} | {
         "log_chances": tf.constant(np.log(chances), tf.float32)
     }
-    result = heads.head(layout, weights, hidden, batch, tf.constant(0.25))
+    # As in a training step, the clusters' sizes are not known when it is traced.
+    types = {
+        k: tf.TensorSpec([None] if "cluster" in k else v.shape, v.dtype) for k, v in batch.items()
+    }
+    result = tf.function(
+        lambda batch: heads.head(layout, weights, hidden, batch, tf.constant(0.25), gpu),
+        input_signature=[types],
+        autograph=False,
+    )(batch)
 
     w, h = reference.doubled(weights), tf.Variable(tf.cast(hidden, tf.float64))
     with tf.GradientTape() as tape:

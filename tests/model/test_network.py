@@ -27,17 +27,18 @@ IDS = RANDOM.integers(VOCABULARY, size=(7, 3))
 NOISE = Noise(tf.constant(5, tf.int64), tf.range(3, dtype=tf.int64))
 
 
-def run(config, noise=None, keep=None):
+def run(config, noise=None, keep=None, ids=IDS):
     plan = layout(config.model, VOCABULARY)
     network = Network(config, plan, tf.float32, gpu=False)
     weights = reference.random_weights(config.model)
     random = np.random.default_rng(2)
     state = [
-        tuple(tf.constant(random.normal(size=(2, 3, n)), tf.float32)) for n in config.model.layers
+        tuple(tf.constant(random.normal(size=(2, ids.shape[1], n)), tf.float32))
+        for n in config.model.layers
     ]
-    batch = {"inputs": IDS[:-1], "targets": IDS[1:]} | ({} if keep is None else {"keep": keep})
+    batch = {"inputs": ids[:-1], "targets": ids[1:]} | ({} if keep is None else {"keep": keep})
     batch |= {
-        k: v[0] for k, v in cluster_members(IDS[None, 1:], plan, [4] * len(plan.clusters)).items()
+        k: v[0] for k, v in cluster_members(ids[None, 1:], plan, [4] * len(plan.clusters)).items()
     }
     batch = {name: tf.constant(value) for name, value in batch.items()}
     step = tf.function(
@@ -70,6 +71,31 @@ def test_outputs_and_gradients_match_the_reference(name):
         log_probs, reference.log_probs(w, reference.network(config.model, w, IDS[:1], state)[0][0])
     )
     assert_close(tf.reduce_sum(tf.exp(log_probs), 1), np.ones(3))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "layer_norm"])
+def test_joint_layers_on_halves_of_the_batch_match_the_plain_way(cell, monkeypatch):
+    rates = {"hidden": 0.2, "output": 0.2, "weight": 0.2, "candidate": 0.2, "temporal_penalty": 1}
+    config = Config(model={"embedding_size": 8, "layers": [12, 8], "cell": cell}, dropout=rates)
+    random = np.random.default_rng(3)
+    arguments = (
+        Noise(NOISE.key, tf.range(32, dtype=tf.int64)),
+        (random.random((6, 32)) > 0.3).astype(np.float32),
+        random.integers(VOCABULARY, size=(7, 32)),
+    )
+    fast, _, _, found = run(config, *arguments)
+    assert set(shapes_seen(fast)) == {("x", 16)}
+    monkeypatch.setattr("lm.model.network.CPU_TILE", 64)
+    plain, _, _, expected = run(config, *arguments)
+    assert set(shapes_seen(plain)) == {("projected", 32)}
+    assert_close(found, expected)
+
+
+def shapes_seen(network):
+    """The kind of input and the rows of each loop that was traced."""
+    for trace in network.loop.forward._list_all_concrete_functions():
+        inputs = trace.structured_input_signature[0][0]
+        yield from ((k, v.shape[-1]) for k, v in inputs.items() if k in ("x", "projected"))
 
 
 def test_candidate_dropout_matches_the_reference():
