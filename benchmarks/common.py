@@ -25,6 +25,12 @@ def flags(settings):
     return [f"--{key}={value}" for key, value in settings.items()]
 
 
+def config_of(name, given):
+    import lm  # The StableHLO benchmark runs where this is not installed.
+
+    return lm.load_config(name, dict(flag[2:].split("=", 1) for flag in given))
+
+
 def seconds(function, repeats=1):
     """The median of `repeats` calls."""
     times = []
@@ -35,24 +41,11 @@ def seconds(function, repeats=1):
     return statistics.median(times)
 
 
-def product_rate():
+def product_rate(repeats=7):
     """FLOP/s of a large float32 matrix product in NumPy: the machine's practical limit."""
     a, b = np.ones((3072, 1024), np.float32), np.ones((1024, 4096), np.float32)
-    return 2 * 3072 * 1024 * 4096 / seconds(lambda: a @ b, 7)
+    return 2 * 3072 * 1024 * 4096 / seconds(lambda: a @ b, repeats)
 
 
 def peak_gib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def in_turn(commands, rounds):
-    """Run each command once a round, since a shared machine's speed drifts. Returns each one's
-    median result, with `ratio`: the median of its speed over the last command's in the same round."""
-    results = [[result_of(*words) for words in commands] for _ in range(rounds)]
-    for row in results:
-        for result in row:
-            result["ratio"] = result["tokens_per_second"] / row[-1]["tokens_per_second"]
-    return [
-        {key: statistics.median(result[key] for result in column) for key in column[0]}
-        for column in zip(*results, strict=True)
-    ]

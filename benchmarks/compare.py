@@ -1,57 +1,47 @@
-"""Run lstm-lm and the PyTorch peer in turn on the CPU in float32, and print the median ratios."""
+"""Race lstm-lm and the PyTorch peer on the CPU in float32, and print the median ratios."""
 
 import argparse
-import sys
 
-from benchmarks.common import OURS, flags, in_turn, product_rate
+from benchmarks.common import flags
+from benchmarks.turns import race, spread
 
 LARGE = {"batch_size_per_gpu": 32, "dtype": "float32"}
-# name: (config, corpus, steps, settings). Half of the steps are timed.
+AWD = {"batch_size_per_gpu": 20, "data.varied_windows": False}
+# The peer reads 16 x 64 tokens at a time. We read the same streams, as `--mode=eval` would.
+EVAL = {"batch_size_per_gpu": 16, "bptt": 64, "data.max_valid_tokens": 4096}
 CASES = {
-    "wkt103-sampled": ("lstm-wkt103-mixed", "wikitext103", 6, LARGE),
-    "wkt103-adaptive": (
-        "lstm-wkt103-mixed",
-        "wikitext103",
-        6,
-        LARGE | {"model.softmax": "adaptive"},
-    ),
-    "wkt2-cpu": ("lstm-wkt2-cpu", "wikitext2", 200, {}),
-    "wkt2-awd": (
-        "lstm-wkt2-fp32",
-        "wikitext2",
-        4,
-        {"batch_size_per_gpu": 20, "data.varied_windows": False},
-    ),
-    "wkt103-eval": ("lstm-wkt103-mixed", "wikitext103", 8, {"batch_size_per_gpu": 16, "bptt": 64}),
+    "wkt103-sampled": ("train", "lstm-wkt103-mixed", LARGE),
+    "wkt103-adaptive": ("train", "lstm-wkt103-mixed", LARGE | {"model.softmax": "adaptive"}),
+    "wkt2-cpu": ("train", "lstm-wkt2-cpu", {}),
+    "wkt2-awd": ("train", "lstm-wkt2-fp32", AWD),
+    "wkt103-eval": ("eval", "lstm-wkt103-mixed", EVAL),
 }
+HEADER = "| Case | Tokens/s | Against PyTorch | Against tuned PyTorch | Peak GiB, of each | |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wikitext103", default="wikitext-103", help="its data_root")
     parser.add_argument("--wikitext2", default="wikitext-2", help="its data_root")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     args = parser.parse_args()
-    print("| Case | Tokens/s | PyTorch | Ratio | Peak GiB | PyTorch | Share of the product rate |")
-    print("|---" * 7 + "|")
+    print(f"{HEADER}\n{'|---' * 6}|")
     for case in args.cases:
-        config, corpus, steps, settings = CASES[case]
-        given = flags(settings | {"data_root": getattr(args, corpus), "device": "cpu"})
-        mode = "eval" if case.endswith("eval") else "train"
-        peer = [sys.executable, "-m", "benchmarks.peer", mode, config, steps, *given]
-        own = [*OURS, f"--config_file={config}", "--benchmark", f"--bench_steps={steps}", *given]
+        mode, config, settings = CASES[case]
+        data_root = args.wikitext103 if "103" in case else args.wikitext2
+        given = [mode, config, *flags(settings | {"data_root": data_root, "device": "cpu"})]
+        names = [["benchmarks.ours"], ["benchmarks.peer", "plain"], ["benchmarks.peer", "tuned"]]
+        ours, plain, tuned = results = race([name + given for name in names], args.rounds)
         if mode == "eval":
-            own = [sys.executable, "-m", "benchmarks.evaluation", config, 8192, *given]
-        rate = product_rate()
-        ours, theirs = in_turn([own, peer], args.rounds)
-        if mode == "eval":
-            last = f"({ours['beyond_model_gib']:.2f} GiB beyond the model)"
+            last = f"{ours['beyond_model_gib']:.2f} GiB beyond the model"
         else:
-            last = f"{ours['flops_per_second'] / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
+            share = ours["share"] * ours["flops_per_token"]
+            last = f"{share:.0%} of a large product's {ours['rate'] / 1e9:.0f} GFLOP/s"
+        peaks = ", ".join(f"{result['peak_rss_gib']:.1f}" for result in results)
         print(
-            f"| {case} | {ours['tokens_per_second']:,.0f} | {theirs['tokens_per_second']:,.0f} | "
-            f"{ours['ratio']:.2f} | {ours['peak_rss_gib']:.1f} | {theirs['peak_rss_gib']:.1f} | {last} |",
+            f"| {case} | {ours['tokens_per_second']:,.0f} | {spread(plain['lead'])} | "
+            f"{spread(tuned['lead'])} | {peaks} | {last} |",
             flush=True,
         )
 

@@ -1,23 +1,27 @@
 """The same models in PyTorch, written to be fast: nn.LSTM, a sparse table with SparseAdam, fused
 Adam, our own batches and negatives, and nn.AdaptiveLogSoftmaxWithLoss with tied adaptive inputs.
 
-    python -m benchmarks.peer train|eval CONFIG STEPS [--key=value ...]
+    python -m benchmarks.peer plain|tuned train|eval CONFIG [--key=value ...]
+
+It is a contestant (see `turns`). Tuned, it makes glibc keep freed memory, as TensorFlow's allocator
+does; otherwise PyTorch faults in each large tensor anew.
 """
 
+import ctypes
 import itertools
-import json
 import sys
-import time
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-import lm
-from benchmarks.common import peak_gib
+from benchmarks.common import config_of
+from benchmarks.turns import serve
 from lm.corpus.batches import Batches
 from lm.corpus.layout import layout
 from lm.corpus.prepare import prepare
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 class Peer(nn.Module):
@@ -122,22 +126,26 @@ def training_step(model, config):
     return step
 
 
-def main(mode, name, steps, *flags):
-    config = lm.load_config(name, dict(flag[2:].split("=", 1) for flag in flags))
+def main(allocator, mode, name, *flags):
+    if allocator == "tuned":
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+    config = config_of(name, flags)
     corpus = prepare(config)
     model = Peer(config, layout(config.model, len(corpus.counts))).train(mode == "train")
     batches = Batches(corpus.ids("train"), corpus.counts, model.layout, 1, config)
-    step = training_step(model, config) if model.training else torch.inference_mode()(model)
-    ready = [
-        {k: torch.tensor(v) for k, v in batches.at(i, [0])[0].items()} for i in range(int(steps))
-    ]
-    warm, timed = ready[: len(ready) // 2], ready[len(ready) // 2 :]
-    for batch in warm:
-        step(batch)
-    start = time.perf_counter()
-    loss = [float(step(batch)) for batch in timed][-1]
-    speed = sum(batch["targets"].numel() for batch in timed) / (time.perf_counter() - start)
-    print(json.dumps({"tokens_per_second": speed, "peak_rss_gib": peak_gib(), "loss": loss}))
+    run = training_step(model, config) if model.training else torch.inference_mode()(model)
+    # Made beforehand, so the peer pays nothing for its input.
+    ready = itertools.cycle(
+        [{k: torch.tensor(v) for k, v in batches.at(i, [0])[0].items()} for i in range(500)]
+    )
+
+    def step():
+        batch = next(ready)
+        float(run(batch))
+        return batch["targets"].numel()
+
+    serve(step)
 
 
 if __name__ == "__main__":

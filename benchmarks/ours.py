@@ -1,0 +1,54 @@
+"""lstm-lm as a contestant (see `turns`): training steps, or exact evaluation of an untrained model.
+
+python -m benchmarks.ours train|eval CONFIG [--key=value ...]
+"""
+
+import sys
+
+import psutil
+
+from benchmarks.common import config_of, peak_gib
+from benchmarks.turns import serve
+from lm.corpus.layout import layout
+from lm.corpus.prepare import prepare
+from lm.distribute.start import start
+from lm.inference.evaluation import Evaluator, split_text
+from lm.model.weights import initial
+from lm.runtime import tf
+from lm.training.feed import feed
+from lm.training.meter import flops_per_token
+from lm.training.trainer import Trainer
+
+
+def train(config, corpus, replicas):
+    trainer = Trainer(config, corpus, replicas)
+    batches = feed(trainer.batches, replicas, 0, 10**9)
+
+    def step():
+        batch = next(batches)
+        trainer.step(batch, 1e-3).numpy()
+        return batch[0]["inputs"].shape.num_elements()
+
+    serve(step, lambda: {"flops_per_token": flops_per_token(trainer)})
+
+
+def evaluate(config, corpus, replicas):
+    plan = layout(config.model, len(corpus.counts))
+    weights = {k: tf.constant(v) for k, v in initial(config.model, plan, corpus.counts, 0).items()}
+    evaluator = Evaluator(config, plan, corpus.tokenizer.eos, replicas)
+    text = split_text(corpus, "valid", config)
+    loaded = psutil.Process().memory_info().rss / 2**30
+    serve(
+        lambda: evaluator.evaluate([weights], text)["tokens"],
+        lambda: {"beyond_model_gib": peak_gib() - loaded},
+    )
+
+
+def main(mode, name, *flags):
+    config = config_of(name, flags)
+    with start(config) as replicas:
+        {"train": train, "eval": evaluate}[mode](config, prepare(config), replicas)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
