@@ -6,14 +6,16 @@ from benchmarks.common import flags
 from benchmarks.turns import race, spread
 
 LARGE = {"batch_size_per_gpu": 32, "dtype": "float32"}
-AWD = {"batch_size_per_gpu": 20, "data.varied_windows": False}
+# The peer has none of these, so we go without them too.
+PLAIN = {"averaging.kind": "none", "optimizer.weight_decay": 0, "data.varied_windows": False}
+PLAIN |= {f"dropout.{name}": 0 for name in ("word", "activation_penalty", "temporal_penalty")}
 # The peer reads 16 x 64 tokens at a time. We read the same streams, as `--mode=eval` would.
 EVAL = {"batch_size_per_gpu": 16, "bptt": 64, "data.max_valid_tokens": 4096}
 CASES = {
     "wkt103-sampled": ("train", "lstm-wkt103-mixed", LARGE),
     "wkt103-adaptive": ("train", "lstm-wkt103-mixed", LARGE | {"model.softmax": "adaptive"}),
-    "wkt2-cpu": ("train", "lstm-wkt2-cpu", {}),
-    "wkt2-awd": ("train", "lstm-wkt2-fp32", AWD),
+    "wkt2-cpu": ("train", "lstm-wkt2-cpu", PLAIN),
+    "wkt2-awd": ("train", "lstm-wkt2-fp32", PLAIN | {"batch_size_per_gpu": 20}),
     "wkt103-eval": ("eval", "lstm-wkt103-mixed", EVAL),
 }
 HEADER = "| Case | Tokens/s | Against PyTorch | Against tuned PyTorch | Peak GiB, of each | |"

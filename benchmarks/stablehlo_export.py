@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import lm
+from lm.corpus.layout import Band
 from lm.model import heads
 from lm.model.loop import Loop
 from lm.model.ops import compiled, f32
@@ -51,8 +52,9 @@ def full(x, dtype):
 
 
 def cluster(x, dtype):
-    members = tf.range(x["targets"].shape[0])[None]
-    return _outputs(heads.cluster(_tokens(x, dtype), _table(x, "_2"), members, 0, "_2"), "_2")
+    members = tf.range(x["targets"].shape[0])
+    band = Band(0, CLUSTER_WORDS, CLUSTER_WIDTH, "_2")
+    return _outputs(heads.cluster(_tokens(x, dtype), _table(x, "_2"), members, band), "_2")
 
 
 def recurrence(x, dtype):

@@ -13,6 +13,8 @@ from lm.corpus.tokenizer import Ids
 from lm.corpus.windows import STEP_DRAWS, Windows
 
 HostBatch = dict[str, NDArray[Any]]
+SHARED = ("key", "carry", "block", "negative_slots", "log_chances")
+"""The entries that are the same for every replica, and have no axis for accumulation."""
 
 
 def bucket(size: int) -> int:
@@ -59,22 +61,23 @@ class Batches:
         self.windows = Windows(ids, replicas * self.rows_per_replica, config)
         if layout.num_sampled:
             self._sampler = Sampler(counts, layout.num_sampled, config.model.sampling_power)
-            self._slots = np.zeros(layout.vocab_size, np.int32)
+            self._slots = np.zeros(layout.vocab_size, np.int64)
         tokens = config.batch_size_per_gpu * config.bptt
         shares = [counts[band.start : band.stop].sum() / counts.sum() for band in layout.clusters]
         # A quarter of a cluster's mean size: more would waste work on padding, less on compiling.
         self._cluster_steps = [round_up(int(tokens * share / 4) + 1, 8) for share in shares]
+        self.example = self.at(0, [0])[0]
 
     def _block(self, window: NDArray[np.int64], random: np.random.Generator) -> HostBatch:
         negatives = self._sampler.draw(random)
         touched = np.zeros(self.layout.vocab_size, bool)  # Several times faster than np.unique.
-        touched[window] = touched[negatives] = True
+        touched[window.ravel()] = touched[negatives] = True
         ids = np.flatnonzero(touched)
         self._slots[ids] = np.arange(len(ids))
         spare = self.layout.vocab_size
         return {
             "block": np.pad(ids, (0, bucket(len(ids)) - len(ids)), constant_values=spare),
-            "negative_slots": self._slots[negatives].astype(np.int64),
+            "negative_slots": self._slots[negatives],
             "log_chances": self._sampler.log_chances[negatives],
         }
 
@@ -87,14 +90,15 @@ class Batches:
         }
         if self.layout.num_sampled:
             shared |= self._block(window, random)
+        shape = (-1, self.config.iter_size, self.config.batch_size_per_gpu)
+        all_rows = np.arange(len(window)).reshape(shape)
+        all_ids = window.reshape(*shape, window.shape[1]).swapaxes(2, 3)
         batches = []
         for replica in replicas:
-            rows = np.arange(self.rows_per_replica).reshape(self.config.iter_size, -1)
-            rows += replica * self.rows_per_replica
-            ids = np.ascontiguousarray(window[rows].transpose(0, 2, 1))
+            rows, ids = all_rows[replica], np.ascontiguousarray(all_ids[replica])
             batch = shared | {"rows": rows, "inputs": ids[:, :-1], "targets": ids[:, 1:]}
             if self.layout.num_sampled:
-                slots = self._slots[ids].astype(np.int64)
+                slots = self._slots.take(ids)
                 batch |= {"input_slots": slots[:, :-1], "target_slots": slots[:, 1:]}
             batches.append(
                 batch | cluster_members(batch["targets"], self.layout, self._cluster_steps)

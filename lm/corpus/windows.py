@@ -27,6 +27,17 @@ class Epoch:
     order: NDArray[np.int64] | None
 
 
+def _stretches(ring: Ids, starts: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+    """`length` ids from each start. Copying whole rows is several times faster than `take`."""
+    starts = starts % len(ring)
+    wraps = starts + length > len(ring)
+    rows = np.empty((len(starts), length), np.int64)
+    if not wraps.all():
+        rows[:] = np.lib.stride_tricks.sliding_window_view(ring, length)[starts * ~wraps]
+    rows[wraps] = ring.take(starts[wraps, None] + np.arange(length), mode="wrap")
+    return rows
+
+
 class Windows:
     def __init__(self, ids: Ids, rows: int, config: Config) -> None:
         self.ids = ids[: config.data.max_train_tokens]
@@ -67,5 +78,4 @@ class Windows:
             starts = np.arange(self.rows) * self.stream + epoch.starts[index]
         else:
             starts = epoch.order[index * self.rows : (index + 1) * self.rows] * self.config.bptt
-        positions = (starts + epoch.offset - 1)[:, None] + np.arange(epoch.lengths[index] + 1)
-        return self.ids.take(positions, mode="wrap").astype(np.int64)
+        return _stretches(self.ids, starts + epoch.offset - 1, epoch.lengths[index] + 1)

@@ -91,6 +91,9 @@ class Horovod(Replicas):
         # Gloo's own limit is 30 seconds. Ours comes first, with a clearer message.
         env["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(int(config.cluster.timeout) + 30)
         env.setdefault("HOROVOD_LOG_LEVEL", "fatal")
+        if config.device == "cpu" or not tf.config.list_physical_devices("GPU"):
+            # Horovod polls each millisecond, which takes an eighth of a core that has work to do.
+            env.setdefault("HOROVOD_CYCLE_TIME", "10")
         hvd.init()
         super().__init__(devices.for_local_rank(config, hvd.local_rank()), hvd.rank(), hvd.size())
         self.name = f"Horovod over {'MPI' if hvd.mpi_enabled() else 'Gloo'}"

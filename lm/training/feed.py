@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lm.corpus.batches import Batches, HostBatch
+from lm.corpus.batches import SHARED, Batches, HostBatch
 from lm.distribute.replicas import Replicas
 from lm.model.ops import Weights
 from lm.runtime import tf
@@ -28,15 +28,19 @@ def specs(example: HostBatch, time: int | None) -> dict[str, tf.TensorSpec]:
 
 
 def _dataset(batches: Batches, local: Sequence[int], start: int, stop: int) -> tf.data.Dataset:
-    types = specs(batches.at(start, local[:1])[0], time=None)
+    """For each step, what the replicas share, and then each one's own entries."""
+    shared = [name for name in batches.example if name in SHARED]
+    groups = [shared] + [[name for name in batches.example if name not in SHARED]] * len(local)
 
     def arrays(step: Any) -> list[Any]:
-        return [batch[name] for batch in batches.at(int(step), local) for name in types]
+        built = batches.at(int(step), local)
+        parts = zip([built[0], *built], groups, strict=True)
+        return [batch[name] for batch, names in parts for name in names]
 
     def tensors(step: tf.Tensor) -> tuple[Weights, ...]:
-        dtypes = [spec.dtype for spec in types.values()] * len(local)
+        dtypes = [batches.example[name].dtype for names in groups for name in names]
         values = iter(tf.numpy_function(arrays, [step], dtypes))
-        return tuple({name: next(values) for name in types} for _ in local)
+        return tuple({name: next(values) for name in names} for names in groups)
 
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -63,7 +67,8 @@ def feed(
             return {name: tf.identity(value) for name, value in batch.items()}
 
     def fetch() -> tuple[Weights, ...]:
-        return tuple(map(on_device, next(iterator), replicas.devices))
+        shared, *own = next(iterator)
+        return tuple(map(on_device, (shared | batch for batch in own), replicas.devices))
 
     with ThreadPoolExecutor(1) as thread:
         ahead = deque(thread.submit(fetch) for _ in range(min(AHEAD, stop - start)))

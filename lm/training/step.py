@@ -3,6 +3,7 @@
 from typing import Any
 
 from lm.config import Config
+from lm.corpus.batches import SHARED
 from lm.distribute.replicas import Replicas
 from lm.model.dropout import Noise
 from lm.model.gradients import window_gradients
@@ -12,9 +13,6 @@ from lm.runtime import tf
 from lm.training import loss_scale
 from lm.training.state import TrainState
 from lm.training.update import update
-
-SHARED = ("key", "carry", "block", "negative_slots", "log_chances")
-"""Entries of a host batch that have no axis for accumulation."""
 
 
 @compiled

@@ -51,7 +51,6 @@ class Trainer:
         network = Network(config, self.layout, DTYPES[config.dtype], replicas.gpu)
         eos = corpus.tokenizer.eos if config.data.sentences else -1
         self.replica_steps = [ReplicaStep(config, network, replicas, s, eos) for s in self.states]
-        self._example = self.batches.at(0, replicas.local[:1])[0]
         self.graph = functools.cache(self._graph)
 
     def _graph(self, time: int) -> Any:
@@ -60,7 +59,7 @@ class Trainer:
         def step(batches: Sequence[Weights], controls: tf.Tensor) -> tf.Tensor:
             return self.replicas.run(lambda i: self.replica_steps[i](batches[i], controls))[0]
 
-        batch_types = (feed.specs(self._example, time),) * len(self.states)
+        batch_types = (feed.specs(self.batches.example, time),) * len(self.states)
         return tf.function(step, autograph=False).get_concrete_function(
             batch_types, tf.TensorSpec([4])
         )
