@@ -80,6 +80,12 @@ def adam(x, _dtype):
     return [new["weights/w"], new["mean/w"], new["square/w"]]
 
 
+def _stablehlo(piece, inputs, dtype):
+    specs = [tf.TensorSpec(shape, "int32" if top else "float32") for shape, *top in inputs.values()]
+    function = compiled(lambda *x: piece(dict(zip(inputs, x, strict=True)), dtype))
+    return function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+
+
 def main(folder, rows=224, time=96):
     rows, time = int(rows), int(time)
     count = rows * time
@@ -107,15 +113,8 @@ def main(folder, rows=224, time=96):
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
     for piece, inputs in pieces.items():
-        specs = [
-            tf.TensorSpec(shape, tf.int32 if limit else tf.float32)
-            for shape, *limit in inputs.values()
-        ]
         for dtype in ["float32"] if piece is adam else ["float16", "bfloat16"]:
-            function = compiled(
-                lambda *x, p=piece, names=inputs, d=dtype: p(dict(zip(names, x, strict=True)), d)
-            )
-            text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+            text = _stablehlo(piece, inputs, dtype)
             content = {"piece": piece.__name__, "dtype": dtype, "inputs": inputs, "stablehlo": text}
             Path(folder, f"{piece.__name__}-{dtype}.json").write_text(json.dumps(content))
 

@@ -126,7 +126,7 @@ def main(folder):
     print(f"JAX on {jax.devices()[0].device_kind}, PyTorch on {DEVICE}\n")
     print("| Piece | dtype | Error | Ours, ms | PyTorch, ms |\n|---|---|---|---|---|")
     failed = False
-    for path in sorted(Path(folder).glob("*.json")):
+    for path in sorted(Path(folder).glob("*.json")) or sys.exit(f"{folder} holds no pieces."):
         content = json.loads(path.read_text())
         error, ours, theirs = measure(content)
         wrong = not error <= TOLERANCES[content["dtype"]]
