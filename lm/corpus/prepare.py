@@ -11,7 +11,7 @@ from lm.config import Config
 from lm.console import progress, say
 from lm.corpus import holdout, sources, text, vocabulary
 from lm.corpus.store import MANIFEST, Corpus, Size, Writer
-from lm.corpus.tokenizer import Ids, Tokenizer
+from lm.corpus.tokenizer import Ids, Tokenizer, composed
 from lm.errors import UserError
 from lm.places import data_folder
 from lm.storage import atomic_folder, digest
@@ -60,7 +60,9 @@ def _build(
     files = sources.opened(source, config.data, work)
     encoding, field = config.encoding, config.data.text_field
     if sources.WHOLE in files:
-        files = holdout.split_text(text.read_blocks(files[sources.WHOLE], encoding, field), work)
+        whole = text.read_blocks(files[sources.WHOLE], encoding, field)
+        lossless = (tokenizer or config.tokenizer).kind == "sentencepiece"
+        files = holdout.split_text(whole if lossless else map(composed, whole), work)
         encoding = "utf-8"
 
     def blocks(split: str) -> Iterator[str]:

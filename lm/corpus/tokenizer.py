@@ -1,6 +1,7 @@
 """Text to ids and back. A tokenizer is a way of cutting text and a list of tokens in id order."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,11 @@ UNK = "<unk>"
 Ids = NDArray[np.integer]
 
 
+def composed(text: str) -> str:
+    """Some systems save an accent apart from its letter. It is the same word either way."""
+    return unicodedata.normalize("NFC", text)
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     kind: str
@@ -31,7 +37,9 @@ class Tokenizer:
 
     @cached_property
     def index(self) -> dict[str, int]:
-        return {token: i for i, token in enumerate(self.tokens)}
+        """A vocabulary made elsewhere may hold tokens that are not composed."""
+        as_listed = {token: i for i, token in enumerate(self.tokens)}
+        return {composed(k): i for k, i in as_listed.items() if not k.isascii()} | as_listed
 
     @cached_property
     def _pieces(self) -> pieces.Pieces:
@@ -52,7 +60,7 @@ class Tokenizer:
 
     def split(self, text: str) -> list[str]:
         """The text's tokens, known or not. Each newline is one EOS."""
-        text = self.rewrite(text)
+        text = self.rewrite(text if self.kind == "sentencepiece" else composed(text))
         if self.kind == "word":
             return text.replace("\n", f" {EOS} ").split()
         lines = text.split("\n")

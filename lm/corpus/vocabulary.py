@@ -15,7 +15,7 @@ import numpy as np
 from lm.config import groups
 from lm.corpus import pieces, text
 from lm.corpus.store import Size
-from lm.corpus.tokenizer import EOS, UNK, Ids, Tokenizer
+from lm.corpus.tokenizer import EOS, UNK, Ids, Tokenizer, composed
 from lm.errors import UserError
 
 MAX_WORD_LENGTH = 10_000
@@ -36,7 +36,7 @@ def _given_words(path: str, encoding: str) -> list[str]:
             raise UserError(f"{path}, line {number}: give one word a line, and at most its count.")
     if not any(lines):
         raise UserError(f"tokenizer.vocabulary {path} is empty.")
-    return [words[0] for words in lines if words]
+    return [composed(words[0]) for words in lines if words]
 
 
 def draft(settings: groups.Tokenizer, encoding: str, blocks: Iterable[str]) -> Tokenizer:

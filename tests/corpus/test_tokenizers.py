@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from lm import Config, UserError
 from lm.corpus import text
 from lm.corpus.prepare import prepare
+from lm.corpus.tokenizer import Tokenizer
 from lm.corpus.windows import Windows
 
 ODD = [
@@ -82,6 +83,17 @@ def test_word_options_and_sizes(text_folder, tmp_path, pieces):
         )
         spelt = [word for word, _ in each.tokenizer.words(each.tokenizer.split("w1  w23 né\n"))]
         assert spelt == ["w1", "w23", "né", "<eos>"]
+
+
+@pytest.mark.parametrize("kind", ["word", "char"])
+def test_an_accent_saved_apart_from_its_letter_makes_no_difference(kind, tmp_path):
+    def corpus(name, word):
+        (tmp_path / name).write_text(f"un caf\u00e9 , un {word}\n" * 99)
+        return prepare(Config(data_root=tmp_path / name, tokenizer={"kind": kind}))
+
+    assert corpus("mixed", "cafe\u0301").fingerprint == corpus("clean", "caf\u00e9").fingerprint
+    listed_apart = Tokenizer(kind, ["<unk>", "e\u0301"])
+    assert [listed_apart.encode(text).tolist() for text in ("e\u0301", "\u00e9")] == [[1], [1]]
 
 
 @given(st.lists(st.text("ab \n", max_size=30)))
