@@ -33,13 +33,13 @@ def _walk(group: type[Group], prefix: str = "") -> Iterator[tuple[str, FieldInfo
 FIELDS = dict(_walk(Config))
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
+            flat |= {f"{name}{separator}{k}": v for k, v in flatten(value, separator).items()}
         else:
-            flat[prefix + name] = value
+            flat[name] = value
     return flat
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.config import Config, files
-from lm.config.overrides import FIELDS, override
+from lm.config.overrides import FIELDS, flatten, override
 from lm.console import say
 from lm.errors import UserError
 from lm.openseq2seq import keys, processed, translate
@@ -61,14 +61,12 @@ def _execute(path: Path) -> dict[str, Any]:
     return files.execute(path, {"__builtins__": own_builtins, "tf": Name("tensorflow")})
 
 
-def _by_path(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in params.items():
-        if isinstance(value, Mapping):
-            flat |= _by_path(value, f"{prefix}{key}/")
-        elif value is not None or f"{prefix}{key}" in keys.KNOWN:
-            flat[f"{prefix}{key}"] = str(value) if isinstance(value, Name) else value
-    return flat
+def _by_path(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: str(value) if isinstance(value, Name) else value
+        for key, value in flatten(params, "/").items()
+        if value is not None or key in keys.KNOWN
+    }
 
 
 def _literal(text: Any) -> Any:

@@ -74,6 +74,7 @@ NO_EFFECT = (
     "use_xla_jit", "loss_params/offset_target_by_one", "loss_params/do_mask",
     "encoder_params/awd_initializer", "encoder_params/sampling_prob",
     "encoder_params/use_swap_memory", "encoder_params/time_major", "optimizer_params/use_locking",
+    "encoder_params/dropout_seed", "encoder_params/weight_variational",
     *(f"data_layer_params/{name}" for name in (
         "shuffle_buffer_size", "repeat", "map_parallel_calls", "prefetch_buffer_size",
         "pad_vocab_to_eight",

@@ -72,8 +72,8 @@ def converted(logdir: Path, config: Config) -> RunFolder:
         with atomic_folder(target) as partial:
             run = RunFolder(partial)
             for number, index in enumerate(indexes):
-                old = variables.read(str(index.with_suffix("")))
-                weights, shape = variables.converted(old, config.model.forget_bias)
+                prefix = str(index.with_suffix(""))
+                weights, shape = variables.converted(prefix, config.model.forget_bias)
                 if len(weights["output/table"]) != len(corpus.counts):
                     raise UserError(
                         f"{logdir} has a vocabulary of {len(weights['output/table']):,}, and {folder} "

@@ -1,7 +1,6 @@
 """OpenSeq2Seq's variables: their names, and their values in our layout."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -31,8 +30,9 @@ def old_names(layers: int, layer_norm: bool, tied: bool) -> dict[str, list[str]]
     return {name: [SCOPE + old for old in olds] for name, olds in names.items()}
 
 
-def read(prefix: str) -> Arrays:
-    """A checkpoint's variables below SCOPE, in float32, with any cell class's name made CELL's."""
+def read(prefix: str) -> tuple[Arrays, bool]:
+    """A checkpoint's variables below SCOPE, in float32, with any cell class's name made CELL's; and
+    whether cuDNN trained them. It saves each layer as a plain cell too, beside its packed weights."""
     from lm.runtime import tf
 
     try:
@@ -46,7 +46,8 @@ def read(prefix: str) -> Arrays:
             if match := re.search(rf"rnn_encoder_awd/((?!.*rnn_encoder_awd/)(.*/)?{last})$", name):
                 own = re.sub(r"^.*cell_(\d+)/[^/]+/", lambda m: CELL.format(m[1]), match[1])
                 stored[SCOPE + own] = name
-        return {own: reader.get_tensor(name).astype(np.float32) for own, name in stored.items()}
+        arrays = {own: reader.get_tensor(name).astype(np.float32) for own, name in stored.items()}
+        return arrays, any("cudnn_compatible_lstm_cell" in name for name in stored.values())
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
         raise UserError(f"Cannot read the checkpoint {prefix}: {error}") from None
 
@@ -57,14 +58,13 @@ def _gates(x: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.concatenate([i, f, g, o], -1)
 
 
-def converted(old: Mapping[str, Any], forget_bias: float) -> tuple[Arrays, dict[str, Any]]:
-    """Our weights, and the model settings that their shapes imply."""
+def converted(prefix: str, forget_bias: float) -> tuple[Arrays, dict[str, Any]]:
+    """A checkpoint as our weights, and the model settings that it implies."""
+    old, cudnn = read(prefix)
+    forget_bias = 0.0 if cudnn else forget_bias
     layers = sum(bool(re.search(r"cell_\d+/[^/]+/kernel$", name)) for name in old)
     if not layers or SCOPE + "dense/kernel" not in old:
-        raise UserError(
-            "This checkpoint is not of OpenSeq2Seq's language model, or was trained with "
-            "use_cudnn_rnn, whose packed weights cannot be read here."
-        )
+        raise UserError(f"{prefix} is not a checkpoint of OpenSeq2Seq's LSTM language model.")
     layer_norm, tied = (
         any("gamma" in name for name in old),
         SCOPE + "EncoderEmbeddingMatrix" not in old,
@@ -88,5 +88,6 @@ def converted(old: Mapping[str, Any], forget_bias: float) -> tuple[Arrays, dict[
         "model.layers": [len(weights[f"layer_{i}/recurrent"]) for i in range(layers)],
         "model.cell": "layer_norm" if layer_norm else "lstm",
         "model.tied": tied,
+        "model.forget_bias": forget_bias,
         "model.output_bias": "output/bias" in weights,
     }

@@ -230,17 +230,28 @@ def test_a_real_run_gives_its_own_losses_and_is_never_changed(
     assert contents(home) == before and (tmp_path / "run-export/savedmodel").is_dir()
 
 
-def their_log_probs(variables, cell, word):
-    """One step from a zero state, in OpenSeq2Seq's own layout, without layer norm."""
-    x = np.append(variables["EncoderEmbeddingMatrix"][word], np.zeros(6))
-    i, j, _, o = np.split(x @ variables[f"{cell}/kernel"] + variables[f"{cell}/bias"], 4)
-    h = np.tanh(np.tanh(j) / (1 + np.exp(-i))) / (1 + np.exp(-o))
+def their_log_probs(variables, cell, words, forget_bias):
+    """After these words, in OpenSeq2Seq's own layout, without layer norm."""
+    h = c = np.zeros(6)
+    for word in words:
+        x = np.append(variables["EncoderEmbeddingMatrix"][word], h)
+        i, j, f, o = np.split(x @ variables[f"{cell}/kernel"] + variables[f"{cell}/bias"], 4)
+        c = c / (1 + np.exp(-f - forget_bias)) + np.tanh(j) / (1 + np.exp(-i))
+        h = np.tanh(c) / (1 + np.exp(-o))
     logits = h @ variables["dense/kernel"] + variables["dense/bias"]
     return logits - np.log(np.exp(logits).sum())
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_untied_and_mixed_precision_checkpoints(mixed, tmp_path):
+@pytest.mark.parametrize(
+    ("cell", "forget_bias"),
+    [
+        ("decoder/multi_rnn_cell/cell_0/weight_drop_layer_norm_basic_lstm_cell", 1),
+        ("cudnn_rnn/rnn/multi_rnn_cell/cell_0/cudnn_compatible_lstm_cell", 0),
+    ],
+    ids=["cell", "cudnn"],
+)
+def test_untied_and_mixed_precision_checkpoints(cell, forget_bias, mixed, tmp_path):
     (tmp_path / "processed").mkdir()
     for name, content in [
         ("vocab.txt", "0\t<unk>\t0\n1\ta\t9\n2\t<eos>\t5\n3\t<unk>\t4\n"),
@@ -248,17 +259,14 @@ def test_untied_and_mixed_precision_checkpoints(mixed, tmp_path):
         ("valid.ids", "1\t2"),
     ]:
         (tmp_path / "processed" / name).write_text(content)
-    cell, random = (
-        "decoder/multi_rnn_cell/cell_0/weight_drop_layer_norm_basic_lstm_cell",
-        np.random.default_rng(0),
-    )
+    random = np.random.default_rng(0)
     shapes = {
         "EncoderEmbeddingMatrix": (4, 5),
         f"{cell}/kernel": (11, 24),
         f"{cell}/bias": 24,
         "dense/kernel": (6, 4),
         "dense/bias": 4,
-    }
+    } | ({"cudnn_rnn/opaque_kernel": 312} if "cudnn" in cell else {})
     saved = {}
     (tmp_path / "run/logs/best_models").mkdir(parents=True)
     for best, prefix in [
@@ -283,7 +291,7 @@ def test_untied_and_mixed_precision_checkpoints(mixed, tmp_path):
         model = lm.load(tmp_path / "run", best=best)
         assert model.encode("a zebra") == [1, 3]
         np.testing.assert_allclose(
-            model.step([1], model.initial_state())[0][0],
-            their_log_probs(variables, cell, 1),
+            np.log(model.next_token_probs("a a")),
+            their_log_probs(variables, cell, [2, 1, 1], forget_bias),
             atol=1e-5,
         )
