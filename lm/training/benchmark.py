@@ -24,11 +24,7 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
             rate = learning_rate(config, step, trainer.total_steps, trainer.steps_per_epoch)
             trainer.step(meter.take(batches), rate)
             replicas.watchdog.beat()
-        loss = trainer.counters()["loss"]
-        facts = {
-            "steps": steps - untimed,
-            "replicas": replicas.count,
-            "loss": loss,
-            "rank": replicas.rank,
-        }
+        counters = trainer.counters()
+        facts = {name: counters[name] for name in ("loss", "grad_norm")}
+        facts |= {"steps": steps - untimed, "replicas": replicas.count, "rank": replicas.rank}
         return meter.read() | facts

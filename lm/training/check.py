@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lm.errors import EXIT_USER_ERROR, UserError
 
 ROWS_A_REPLICA, STEPS = 4, 10
 TOLERANCES = {"float32": 1e-3, "mixed": 1e-2, "mixed_bfloat16": 1e-2}
+NORM_SLACK = 5
 COMMAND = [sys.executable, "-c", "import sys, lm.cli; sys.exit(lm.cli.main())", "--benchmark"]
 
 
@@ -43,28 +45,25 @@ def _run(*flags: str) -> dict[str, Any]:
 
 
 def _numerics(flags: list[str], most: int) -> bool:
-    """Against float32 on one CPU, which runs the loop and not cuDNN, at one global batch."""
+    """Against float32 on one CPU, which runs the loop and not cuDNN, at one global batch. The loss
+    alone would hardly notice a wrong sum of gradients in so few steps, but their norm does."""
     rows = ROWS_A_REPLICA * most
 
-    def loss(replicas: int, dtype: str, *more: str) -> float:
+    def outcome(replicas: int, dtype: str, *more: str) -> NDArray[np.float64]:
         batch = [f"--num_gpus={replicas}", f"--batch_size_per_gpu={rows // replicas}", "--bptt=16"]
         steps = [f"--bench_steps={STEPS}", "--schedule.warmup_steps=0", "--loss_scale.initial=1024"]
-        return _run(*flags, *batch, *steps, f"--dtype={dtype}", *more)["loss"] or float("nan")
+        result = _run(*flags, *batch, *steps, f"--dtype={dtype}", *more)
+        return np.array([result["loss"], result["grad_norm"]], np.float64)
 
-    reference, passed = loss(1, "float32", "--device=cpu"), True
-    print(f"Mean loss of {STEPS} steps. On one CPU in float32: {reference:.5f}\n")
-    print("| Replicas | dtype | Loss | Relative difference | |\n|---|---|---|---|---|")
-    for replicas, dtype in dict.fromkeys(
-        [(1, "float32"), *((most, dtype) for dtype in TOLERANCES)]
-    ):
-        found = loss(replicas, dtype)
-        difference = abs(found / reference - 1)
-        close = difference <= TOLERANCES[dtype]
+    reference, passed = outcome(1, "float32", "--device=cpu"), True
+    print(f"Relative differences from one CPU in float32, after {STEPS} steps\n")
+    print("| Replicas | dtype | Mean loss | Gradient norm | |\n|---|---|---|---|---|")
+    for replicas, dtype in dict.fromkeys([(1, "float32"), *((most, d) for d in TOLERANCES)]):
+        loss, norm = abs(outcome(replicas, dtype) / reference - 1)
+        close = bool(loss <= TOLERANCES[dtype] and norm <= NORM_SLACK * TOLERANCES[dtype])
         passed &= close
-        print(
-            f"| {replicas} | {dtype} | {found:.5f} | {difference:.1e} | {'ok' if close else 'FAILED'} |",
-            flush=True,
-        )
+        verdict = "ok" if close else "FAILED"
+        print(f"| {replicas} | {dtype} | {loss:.1e} | {norm:.1e} | {verdict} |", flush=True)
     return passed
 
 

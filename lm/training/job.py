@@ -11,6 +11,7 @@ from lm.distribute.start import start
 from lm.errors import UserError
 from lm.inference.model import LanguageModel
 from lm.inference.report import write_report
+from lm.model.network import within
 from lm.runs import logs
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
@@ -72,7 +73,7 @@ def _set_up(
 
     saved = replicas.from_chief(read)
     arrays = replicas.broadcast(arrays)
-    trainer = Trainer(config, corpus, replicas, None if saved else arrays)
+    trainer = Trainer(config, corpus, replicas, within(arrays, "weights") if saved else arrays)
     if saved:
         trainer.restore(arrays)
     replicas.from_chief(write)

@@ -45,6 +45,7 @@ class Trainer:
         weights = weights or model_weights.initial(
             config.model, self.layout, corpus.counts, config.random_seed
         )
+        weights = {name: weights[name] for name in self.shapes}  # Their order fixes that of sums.
         self.states = [
             TrainState(config, self.layout, weights, device) for device in replicas.devices
         ]
