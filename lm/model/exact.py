@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from lm.corpus.layout import Band, Layout
 from lm.model.heads import bias_of
-from lm.model.ops import Weights, compiled
+from lm.model.ops import Weights, compiled, traced
 from lm.runtime import tf
 
 TOKEN_BLOCKS = (1024, 128)
 """Tokens are taken in the larger size while enough are left, so two shapes are compiled."""
-CPU_WORDS, GPU_WORDS = 2048, 32768
+CPU_WORDS, GPU_WORDS = 512, 32768
 
 
 def _projected(weights: Weights, hidden: tf.Tensor, band: Band) -> tf.Tensor:
@@ -63,16 +63,24 @@ def _by_blocks(
     return own - peak - tf.math.log(total)
 
 
+@traced
+def _in_halves(hidden: tf.Tensor, targets: tf.Tensor, *table_and_size: Any) -> tf.Tensor:
+    """Side by side, so that two cores need not meet after every block."""
+    halves = zip(tf.split(hidden, 2), tf.split(targets, 2), strict=True)
+    return tf.concat([_by_blocks(*half, *table_and_size) for half in halves], 0)
+
+
 def _in_band(
-    weights: Weights, band: Band, hidden: NDArray[np.float32], targets: NDArray[Any], words: int
+    weights: Weights, band: Band, hidden: NDArray[np.float32], targets: NDArray[Any], gpu: bool
 ) -> NDArray[np.float32]:
     table, bias = weights[f"output/table{band.suffix}"], bias_of(weights, band.suffix)
+    run, words = (_by_blocks, GPU_WORDS) if gpu else (_in_halves, CPU_WORDS)
     results, start = [], 0
     while start < len(targets):
         size = TOKEN_BLOCKS[len(targets) - start < TOKEN_BLOCKS[0]]
         part = np.minimum(np.arange(start, start + size), len(targets) - 1)
         projected = _projected(weights, tf.constant(hidden[part]), band)
-        results.append(_by_blocks(projected, tf.constant(targets[part]), table, bias, words))
+        results.append(run(projected, tf.constant(targets[part]), table, bias, words))
         start += size
     return np.concatenate([np.zeros(0, np.float32), *results])[: len(targets)]
 
@@ -81,15 +89,14 @@ def target_log_probs(
     layout: Layout, weights: Weights, hidden: NDArray[np.float32], targets: NDArray[Any], gpu: bool
 ) -> NDArray[np.float32]:
     """The log-probability of each target `[tokens]`, without ever holding all the logits."""
-    words = GPU_WORDS if gpu else CPU_WORDS
     shortlist = layout.bands[0]
     targets = targets.astype(np.int64)
     bands = np.searchsorted([band.start for band in layout.clusters], targets, side="right")
     first = np.where(bands, shortlist.size + bands - 1, targets)
-    result = _in_band(weights, shortlist, hidden, first, words)
+    result = _in_band(weights, shortlist, hidden, first, gpu)
     for number, band in enumerate(layout.clusters, 1):
         members = bands == number
         result[members] += _in_band(
-            weights, band, hidden[members], targets[members] - band.start, words
+            weights, band, hidden[members], targets[members] - band.start, gpu
         )
     return result
