@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks.common import flags
-from benchmarks.turns import race, spread
+from benchmarks.turns import module, race, spread
 
 LARGE = {"batch_size_per_gpu": 32, "dtype": "float32"}
 # The peer has none of these, so we go without them too.
@@ -34,7 +34,9 @@ def main():
         data_root = args.wikitext103 if "103" in case else args.wikitext2
         given = [mode, config, *flags(settings | {"data_root": data_root, "device": "cpu"})]
         names = [["benchmarks.ours"], ["benchmarks.peer", "plain"], ["benchmarks.peer", "tuned"]]
-        ours, plain, tuned = results = race([name + given for name in names], args.rounds)
+        ours, plain, tuned = results = race(
+            [[module(*name, *given)] for name in names], args.rounds
+        )
         if mode == "eval":
             last = f"{ours['beyond_model_gib']:.2f} GiB beyond the model"
         else:

@@ -8,7 +8,7 @@ import sys
 import psutil
 
 from benchmarks.common import config_of, peak_gib
-from benchmarks.turns import serve
+from benchmarks.turns import TURN_SECONDS, serve
 from lm.corpus.layout import layout
 from lm.corpus.prepare import prepare
 from lm.distribute.start import start
@@ -27,9 +27,10 @@ def train(config, corpus, replicas):
     def step():
         batch = next(batches)
         trainer.step(batch, 1e-3).numpy()
-        return batch[0]["inputs"].shape.num_elements()
+        return batch[0]["inputs"].shape[1] * trainer.rows
 
-    serve(step, lambda: {"flops_per_token": flops_per_token(trainer)})
+    seconds = 0 if replicas.processes > 1 else TURN_SECONDS  # Ranks must take equally many steps.
+    serve(step, lambda: {"flops_per_token": flops_per_token(trainer)}, seconds)
 
 
 def evaluate(config, corpus, replicas):

@@ -2,21 +2,18 @@
 
 import argparse
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import OURS, result_of
-from benchmarks.turns import race, spread
+from benchmarks.turns import module, race, spread
 from lm.training.check import write_text
 
-CONFIG = "lstm-wkt103-mixed"
-SETTINGS = ["--batch_size_per_gpu=32", "--dtype=float32", "--device=cpu"]
+STEP = module("benchmarks.ours", "train", "lstm-wkt103-mixed", "--batch_size_per_gpu=32")
+STEP += ["--dtype=float32", "--device=cpu"]
 
 
 def _against_standard(changes, corpus, rounds):
-    standard = ["benchmarks.ours", "train", CONFIG, *SETTINGS, corpus]
-    changed, plain = race([standard + changes, standard], rounds)
+    changed, plain = race([[[*STEP, corpus, *changes]], [[*STEP, corpus]]], rounds)
     return f"{spread(plain['lead'])} of the speed, in {changed['peak_rss_gib']:.1f} GiB"
 
 
@@ -36,17 +33,16 @@ def layer_norm(corpus, rounds):
 
 def horovod(corpus, rounds):
     """Two Horovod ranks with a core each, against one rank on one core"""
-    launcher = [Path(sys.executable).with_name("horovodrun"), "--gloo", "-np"]
-    pinned = ["sh", "-c", 'exec taskset -c "$HOROVOD_LOCAL_RANK" "$@"', "sh"]
-    job = [*OURS, f"--config_file={CONFIG}", *SETTINGS, corpus, "--use_horovod"]
-    job += ["--benchmark", "--bench_steps=5", "--bench_start=2"]
 
-    def speed(ranks):
-        return result_of(*launcher, ranks, *pinned, *job)["tokens_per_second"]
+    def rank(core, *variables):
+        return ["env", *variables, "taskset", "-c", str(core), *STEP, corpus, "--use_horovod=True"]
 
-    # Whole runs take turns here, since a waiting rank does not sleep.
-    ratios = [speed(2) / speed(1) for _ in range(max(1, rounds // 3))]
-    return f"{statistics.median(ratios):.2f} times the speed ({min(ratios):.2f}-{max(ratios):.2f})"
+    # Started as by srun, over Gloo: horovodrun would not pass on their stdin.
+    job = ["SLURM_STEP_ID=0", "SLURM_NTASKS=2"]
+    pair = [rank(i, *job, f"SLURM_PROCID={i}", f"SLURM_LOCALID={i}") for i in (0, 1)]
+    speeds = [result["speeds"] for result in race([pair, [rank(0)], [rank(1)]], rounds)]
+    ratios = [both / statistics.mean(alone) for both, *alone in zip(*speeds, strict=True)]
+    return f"{spread(statistics.quantiles(ratios))} times the speed"
 
 
 def main():

@@ -10,8 +10,8 @@ from collections import Counter
 from pathlib import Path
 
 KINDS = {
-    "products inside XLA (recurrence and head)": "^ynn_fusion|^dot|^MatMul[._0-9]*$",
-    "products outside XLA (input projections, weight gradients)": "MklMatMul|:MatMul",
+    "products inside XLA (the recurrence)": "^ynn_fusion|^dot|^MatMul[._0-9]*$",
+    "products outside XLA (input projections, head, weight gradients)": "MklMatMul|:MatMul",
     "transposes": "Transpose$",
     "row gathers and scatters": "Resource(Gather|Scatter)",
     "element-wise XLA kernels (gates, softmax, update)": "fusion|^wrapped_|^copy",

@@ -3,6 +3,7 @@
 Each warms up, and then runs one turn for each line on its stdin while the others sleep.
 """
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,12 +17,13 @@ TURN_SECONDS = 1.5
 WARM_TURNS = 2
 
 
-def serve(step, facts=dict):
+def serve(step, facts=dict, seconds=TURN_SECONDS):
     """In a contestant. `step()` returns the number of tokens that it dealt with."""
 
     def turn():
-        start, tokens = time.perf_counter(), 0
-        while (taken := time.perf_counter() - start) < TURN_SECONDS:
+        start = time.perf_counter()
+        tokens = step()
+        while (taken := time.perf_counter() - start) < seconds:
             tokens += step()
         return {"tokens_per_second": tokens / taken, "peak_rss_gib": peak_gib(), **facts()}
 
@@ -36,30 +38,39 @@ def _answer(process):
     return json.loads(process.stdout.readline() or sys.exit(f"{process.args} failed."))
 
 
-def _turn(process):
+def _turn(team):
     time.sleep(0.2)  # The last contestant's threads spin for a moment before they sleep.
-    print(file=process.stdin, flush=True)
-    return _answer(process)
+    for process in team:
+        print(file=process.stdin, flush=True)
+    return min(map(_answer, team), key=lambda answer: answer["tokens_per_second"])
+
+
+def module(*words):
+    return [sys.executable, "-m", *words]
 
 
 def race(contestants, rounds):
-    """`contestants` are the arguments of `python -m`. For each: its last turn's facts, its median
-    `tokens_per_second`, its median `share` of the product `rate` in tokens for each FLOP, and
-    `lead`, the quartiles of the first contestant's speed over its own in the same round."""
+    """A contestant is a list of commands, which take their turn together. Returns for each its last
+    turn's facts, and `speeds` by round, their median `tokens_per_second`, its median `share` of the
+    product `rate` in tokens for each FLOP, and `lead`: the quartiles of the first one's speed over
+    its own."""
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        processes = [
-            stack.enter_context(subprocess.Popen([sys.executable, "-m", *words], **pipes))
-            for words in contestants
+        teams = [
+            [stack.enter_context(subprocess.Popen(words, **pipes)) for words in commands]
+            for commands in contestants
         ]
-        for process in processes:
+        for process in itertools.chain(*teams):
             _answer(process)
-        table = [(product_rate(3), list(map(_turn, processes))) for _ in range(rounds)]
+        table = [(product_rate(3), list(map(_turn, teams))) for _ in range(rounds)]
+        for process in itertools.chain(*teams):
+            process.stdin.close()
     rates = [rate for rate, _ in table]
     speeds = [[row[i]["tokens_per_second"] for _, row in table] for i in range(len(contestants))]
     return [
         last
         | {
+            "speeds": own,
             "tokens_per_second": statistics.median(own),
             "rate": statistics.median(rates),
             "share": statistics.median(a / b for a, b in zip(own, rates, strict=True)),
