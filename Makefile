@@ -2,8 +2,9 @@ PYTHON ?= python3
 EXTRAS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist=worksteal
 
-.PHONY: install demo test lint horovod
+.PHONY: install demo test test-cluster lint horovod
 
 install: .venv/installed
 ifneq ($(EXTRAS),)
@@ -28,7 +29,10 @@ demo: .venv/installed
 	grep '"valid"' $$run/metrics.jsonl | tail -n 1
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
+	$(PYTEST) --ignore=tests/distribute
+
+test-cluster: .venv/installed-dev
+	$(PYTEST) tests/distribute
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
