@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist=worksteal
 
-.PHONY: install demo test test-cluster lint horovod
+.PHONY: install demo test test-slow lint horovod
 
 install: .venv/installed
 ifneq ($(EXTRAS),)
@@ -29,10 +29,10 @@ demo: .venv/installed
 	grep '"valid"' $$run/metrics.jsonl | tail -n 1
 
 test: .venv/installed-dev
-	$(PYTEST) --ignore=tests/distribute
+	$(PYTEST) -m "not slow"
 
-test-cluster: .venv/installed-dev
-	$(PYTEST) tests/distribute
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, execute
 
 
+@pytest.mark.slow
 def test_the_guides_commands_run(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("ai_edge_litert")

@@ -27,6 +27,7 @@ from tests.support import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow
 needs_horovod = pytest.mark.skipif(
     not importlib.util.find_spec("horovod"), reason="run `make horovod`"
 )

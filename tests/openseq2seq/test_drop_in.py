@@ -155,6 +155,7 @@ def test_refusals(change, flag, message, old, command):
     assert message in command(f"--config_file={old}", flag, code=2).err
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_replicas_and_under_horovod(old, text_folder, tmp_path, command):
     flags = [f"--config_file={old}", f"--data_root={text_folder}", "--device=cpu", "--max_steps=6"]
     run = f"--logdir={tmp_path / 'run'}"

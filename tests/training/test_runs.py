@@ -46,6 +46,7 @@ def test_a_finished_run(trained, command):
     assert "lm.Config" in next(trained.glob("logs/*/config.py")).read_text()
 
 
+@pytest.mark.slow
 def test_killed_and_stopped_runs_end_bit_identical(tiny, tmp_path, command):
     flags = [
         tiny,
