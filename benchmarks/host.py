@@ -20,13 +20,15 @@ epoch = trainer.steps_per_epoch
 
 for name, local in [("all 8 replicas in one process", range(8)), ("one rank of 8", range(1))]:
     steps = feed(
-        trainer.batches, SimpleNamespace(local=local, devices=["/CPU:0"] * len(local)), 0, epoch
+        trainer.batches,
+        SimpleNamespace(local=local, devices=["/CPU:0"] * len(local)),
+        range(0, epoch),
     )
     next(steps)
     taken = seconds(lambda steps=steps: sum(1 for _ in steps))
     print(f"Through tf.data, for {name}: {taken / (epoch - 1) * 1e3:.1f} ms a step")
 
-batches = [batch for (batch,) in feed(trainer.batches, trainer.replicas, 0, epoch)]
+batches = [batch for (batch,) in feed(trainer.batches, trainer.replicas, range(0, epoch))]
 print(
     f"Block sizes in an epoch of {epoch} steps: {sorted({len(batch['block']) for batch in batches})}"
 )

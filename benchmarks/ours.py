@@ -22,11 +22,11 @@ from lm.training.trainer import Trainer
 
 def train(config, corpus, replicas):
     trainer = Trainer(config, corpus, replicas)
-    batches = feed(trainer.batches, replicas, 0, 10**9)
+    batches = feed(trainer.batches, replicas, range(0, 10**9))
 
     def step():
         batch = next(batches)
-        trainer.step(batch, 1e-3).numpy()
+        trainer.step(batch, 1e-3)
         return batch[0]["inputs"].shape[1] * trainer.rows
 
     seconds = 0 if replicas.processes > 1 else TURN_SECONDS  # Ranks must take equally many steps.

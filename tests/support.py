@@ -123,13 +123,23 @@ def started(commands, environments=None):
 def finish(processes, code=0):
     """Each process's (stdout, stderr), once all have exited with `code`."""
     outputs = [process.communicate(timeout=400) for process in processes]
-    assert [process.returncode for process in processes] == [code] * len(processes), outputs
+    assert [process.returncode for process in processes] == [code] * len(processes), "\n".join(
+        err for _, err in outputs
+    )
     return outputs
 
 
 def execute(*words, env=None, code=0):
     with started([words], [env or {}]) as processes:
         return finish(processes, code)[0]
+
+
+def worker_environments(size):
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(size)]}
+    return [
+        {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})}
+        for i in range(size)
+    ]
 
 
 def slurm_environments(size, address="127.0.0.1", nodes=1):

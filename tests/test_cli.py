@@ -164,3 +164,10 @@ def test_an_installed_package_runs_outside_the_checkout(tmp_path, monkeypatch):
     assert (tmp_path / "cache/lstm-lm/prepared").is_dir() and (
         tmp_path / "runs/quickstart/report.html"
     ).exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("end", "code"), [("pass", 0), ("1 / 0", 1), ("os.abort()", -6)])
+def test_native_messages_are_dropped_only_if_all_goes_well(end, code):
+    source = f"import os, lm.runtime\nwith lm.runtime.quiet(): os.write(2, b'the' b' cause'); {end}"
+    assert ("the cause" in execute(sys.executable, "-c", source, code=code)[1]) == bool(code)

@@ -50,7 +50,7 @@ class Data(Group):
     text_field: str = "text"
     """The field or column that holds the text in JSON Lines and parquet"""
     sentences: bool = False
-    """Reset the state at each line, in training and evaluation (keeps cuDNN off)"""
+    """Reset the state at each line, in training and evaluation"""
     carry_state: bool = True
     """Carry the state from one training window to the next"""
     shuffle: bool = False

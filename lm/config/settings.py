@@ -44,6 +44,8 @@ class Config(Group):
     """Which of the visible GPUs to use"""
     use_horovod: bool = False
     """One replica in each launched process, summed by Horovod"""
+    use_cudnn: bool = True
+    """On a GPU, let cuDNN run the layers that it can; false runs them in the compiled loop"""
 
     batch_size_per_gpu: PositiveInt = 32
     """Rows a replica"""

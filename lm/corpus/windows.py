@@ -3,6 +3,7 @@
 The ids form a ring, cut into one stream for each row of the global batch.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,6 +68,11 @@ class Windows:
     def carries_state(self, step: int) -> bool:
         """Whether each row's window follows on from its last."""
         return self.config.data.carry_state and step % self.steps_per_epoch > 0
+
+    def survey(self, time: int, count: int) -> Iterator[NDArray[np.int64]]:
+        """Windows like those of `at`, from evenly spaced places."""
+        for offset in np.arange(count) * self.stream // count:
+            yield _stretches(self.ids, np.arange(self.rows) * self.stream + offset, time + 1)
 
     def at(self, step: int) -> NDArray[np.int64]:
         """`[rows, time + 1]`: inputs are all but the last column, targets all but the first."""

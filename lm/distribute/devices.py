@@ -26,6 +26,18 @@ def _cpus(count: int) -> list[str]:
     return [f"/CPU:{i}" for i in range(count)]
 
 
+def _check_compilable(gpu: tf.config.PhysicalDevice) -> None:
+    """TensorFlow 2.22 is built with CUDA 12.5, which has no code for GPUs after Hopper. It makes an
+    exception for 12.0, and on the others XLA aborts the process. No flag changes that."""
+    details = tf.config.experimental.get_device_details(gpu)
+    major, minor = details.get("compute_capability", (0, 0))
+    if major >= 10 and (major, minor) != (12, 0):
+        raise UserError(
+            f"TensorFlow {tf.__version__} cannot compile for compute capability {major}.{minor} "
+            f"({details.get('device_name')}), so use a GPU of 6.0 to 9.0 or 12.0, or add --device=cpu."
+        )
+
+
 def _gpus(ids: Sequence[int]) -> list[str]:
     found = tf.config.list_physical_devices("GPU")
     if not found:
@@ -38,6 +50,8 @@ def _gpus(ids: Sequence[int]) -> list[str]:
             f"This run needs {max(ids) + 1} GPUs, but TensorFlow finds {len(found)}. Lower "
             "--num_gpus or the processes on this host, or check --gpu_ids and CUDA_VISIBLE_DEVICES."
         )
+    for i in ids:
+        _check_compilable(found[i])
     try:
         tf.config.set_visible_devices([found[i] for i in ids], "GPU")
     except RuntimeError:

@@ -87,6 +87,12 @@ def start(config: Config) -> Iterator[Replicas]:
         except (tf.errors.ResourceExhaustedError, MemoryError):
             raise UserError(OUT_OF_MEMORY) from None
         except CONNECTION_ERRORS as error:
+            # TensorFlow drops the cause when cuDNN's work space can't be had. That cuDNN runs at
+            # all was checked at the start.
+            if "Failed to call DoRnn" in error.message:
+                raise UserError(
+                    f"cuDNN failed at this size. The usual cause: {OUT_OF_MEMORY}"
+                ) from None
             if replicas.processes == 1:
                 raise
             raise PeerLost(

@@ -47,10 +47,10 @@ class Cache:
         if window.first:
             self._keys, self._words = (
                 tf.zeros([batch, self.size, units]),
-                tf.fill([batch, self.size], -1),
+                tf.fill([batch, self.size], np.int64(-1)),
             )
         real = window.positions >= 0
-        targets = tf.constant(np.where(real, self.ids[window.positions].astype(np.int32), -1))
+        targets = tf.constant(np.where(real, self.ids[window.positions].astype(np.int64), -1))
         self._keys, self._words, chances = _look_up(
             self._keys, self._words, window.features, targets, self.thetas
         )

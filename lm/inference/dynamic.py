@@ -15,6 +15,7 @@ from lm.corpus.layout import layout
 from lm.corpus.store import Corpus
 from lm.corpus.tokenizer import Ids
 from lm.inference.scorer import Observer, Segments, Window, inputs_for
+from lm.model import cudnn
 from lm.model.gradients import window_gradients
 from lm.model.network import Network, State
 from lm.model.ops import Weights, compiled
@@ -23,17 +24,18 @@ from lm.runtime import tf
 EPSILON = 0.01
 """Added to each root mean square, as a share of their mean."""
 STATISTICS_BATCHES, STATISTICS_ROWS = 40, 32
-CLUSTER_STEP = 8
 
 
 class DynamicEvaluation:
     def __init__(self, config: Config, corpus: Corpus, weights: Weights, gpu: bool) -> None:
         softmax = "adaptive" if config.model.softmax == "adaptive" else "full"
         model = config.model.model_copy(update={"softmax": softmax})
-        plain = Config(model=model, bptt=config.eval.dynamic_window)
+        plain = Config(model=model, bptt=config.eval.dynamic_window, use_cudnn=config.use_cudnn)
         self.window, self.eos = plain.bptt, corpus.tokenizer.eos
         self.layout = layout(model, len(corpus.counts))
         self.network = Network(plain, self.layout, tf.float32, gpu)
+        if self.network.uses_cudnn(None):
+            cudnn.check(weights["output/table"].device, tf.float32)
         self.trained = dict(weights)
         self.adapted = {name: tf.Variable(value) for name, value in weights.items()}
         self._gradients = tf.function(self._window_gradients, autograph=False)
@@ -49,7 +51,7 @@ class DynamicEvaluation:
             corpus.ids("train"), max(len(corpus.ids("train")), STATISTICS_ROWS * self.window)
         )
         config = plain.model_copy(update={"batch_size_per_gpu": STATISTICS_ROWS})
-        batches = Batches(ids, corpus.counts, self.layout, 1, config)
+        batches = Batches(ids, corpus.counts, self.layout, 1, config, self.eos)
         squares = {name: tf.zeros_like(value) for name, value in self.trained.items()}
         state = self.network.zero_state(STATISTICS_ROWS)
         for step in range(min(STATISTICS_BATCHES, batches.windows.steps_per_epoch)):
@@ -89,7 +91,7 @@ class DynamicEvaluation:
                 positions[~real] = -1
                 targets = np.where(real, ids[positions], 0).astype(np.int64)
                 clusters = cluster_members(
-                    targets[None], self.layout, [CLUSTER_STEP] * len(self.layout.clusters)
+                    targets[None], self.layout, [self.window] * len(self.layout.clusters)
                 )
                 batch = {
                     "inputs": inputs_for(ids, positions, self.eos),

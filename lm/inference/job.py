@@ -17,7 +17,7 @@ from lm.inference.memory import Memory
 from lm.inference.model import check_fits
 from lm.runs import metrics
 from lm.runs.folder import RunFolder
-from lm.runtime import tf
+from lm.runtime import exact_float32, tf
 
 
 def evaluate_run(
@@ -35,7 +35,7 @@ def evaluate_run(
         text = Text(name, np.concatenate(chunks), size)
     progress, arrays = run.checkpoints.read_model(config.restore_best_checkpoint)
     check_fits(config, len(tokenizer), arrays)
-    with start(config) as replicas:
+    with start(config) as replicas, exact_float32():
         weights = []
         for device in replicas.devices:
             with tf.device(device):

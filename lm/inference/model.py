@@ -20,7 +20,7 @@ from lm.model import exact
 from lm.model.decoding import step
 from lm.model.ops import Weights, compiled
 from lm.model.weights import shapes
-from lm.runtime import tf
+from lm.runtime import exact_float32, tf
 
 BATCH_TOKENS = 100_000
 """Lines are read until they hold this many tokens, then batched by length and scored."""
@@ -89,10 +89,11 @@ class LanguageModel:
 
     def _note_entropies(self, window: Window, entropies: NDArray[np.float32]) -> None:
         real, size = window.positions >= 0, exact.TOKEN_BLOCKS[-1]
-        positions, hidden = window.positions[real], window.hidden.numpy()[real]
+        positions, rows = window.positions[real], np.flatnonzero(real)
+        hidden = tf.reshape(window.hidden, [real.size, -1])
         for start in range(0, len(positions), size):
             part = np.minimum(np.arange(start, start + size), len(positions) - 1)
-            entropies[positions[part]] = self._entropy(self._weights, tf.constant(hidden[part]))
+            entropies[positions[part]] = self._entropy(self._weights, tf.gather(hidden, rows[part]))
 
     def _score_batch(
         self, lines: list[tuple[str, list[str]]], entropy: bool
@@ -149,7 +150,7 @@ class LanguageModel:
             )
         if ((ids < 0) | (ids >= len(self._tokenizer))).any():
             raise UserError(f"Ids must be from 0 to {len(self._tokenizer) - 1}.")
-        with tf.device(self._device):
+        with tf.device(self._device), exact_float32():
             log_probs, after = self._step(self._weights, tf.constant(ids), tf.constant(state))
         return log_probs.numpy(), after.numpy()
 

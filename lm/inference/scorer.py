@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from lm.config import Config
 from lm.corpus.layout import Layout
 from lm.corpus.tokenizer import Ids
+from lm.model import cudnn
 from lm.model.exact import target_log_probs
 from lm.model.network import Network
 from lm.model.ops import Weights, traced
-from lm.runtime import tf
+from lm.runtime import exact_float32, tf
 
 Segments = NDArray[np.int64]
 """[segments, 2]: start and stop."""
@@ -53,12 +54,14 @@ def _groups(segments: Segments, most: int) -> Iterator[Segments]:
 
 class Scorer:
     def __init__(self, config: Config, layout: Layout, eos: int, gpu: bool) -> None:
-        self.network = Network(config, layout, tf.float32, gpu)
+        self.network = Network(config, layout, tf.float32, gpu, for_gradient=False)
         self.eos = eos
         self.most_rows = config.eval_batch_size_per_gpu
         self._forward = traced(self.network.__call__)
 
     def windows(self, weights: Weights, ids: Ids, segments: Segments) -> Iterator[Window]:
+        if self.network.uses_cudnn(None):
+            cudnn.check(weights["output/table"].device, tf.float32)
         rows = 0
         for group in _groups(segments, self.most_rows):
             longest = group[0, 1] - group[0, 0]
@@ -75,29 +78,27 @@ class Scorer:
                 state = output.state
                 yield Window(positions, output.hidden, output.features, offset == 0)
 
+    @exact_float32()
     def log_probs(
         self, weights: Weights, ids: Ids, segments: Segments, observers: Sequence[Observer] = ()
     ) -> NDArray[np.float32]:
         """One for each id; zero outside the segments. Padding never reaches the softmax."""
         result = np.zeros(len(ids), np.float32)
-        held: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        held: list[Window] = []
 
         def score_held() -> None:
-            positions, hidden = (np.concatenate(parts) for parts in zip(*held, strict=True))
-            network = self.network
-            result[positions] = target_log_probs(
-                network.layout, weights, hidden, ids[positions], network.gpu
+            positions = np.concatenate([window.positions.ravel() for window in held])
+            hidden = tf.concat([tf.reshape(w.hidden, [w.positions.size, -1]) for w in held], 0)
+            rows, network = np.flatnonzero(positions >= 0), self.network
+            result[positions[rows]] = target_log_probs(
+                network.layout, weights, hidden, rows, ids[positions[rows]], network.gpu
             )
             held.clear()
 
-        count = 0
         for window in self.windows(weights, ids, segments):
-            real = window.positions >= 0
-            held.append((window.positions[real], window.hidden.numpy()[real]))
-            count += len(held[-1][0])
-            if count >= HELD_TOKENS:
+            held.append(window)
+            if sum(each.positions.size for each in held) >= HELD_TOKENS:
                 score_held()
-                count = 0
             for observe in observers:
                 observe(window)
         if held:

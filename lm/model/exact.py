@@ -71,7 +71,12 @@ def _in_halves(hidden: tf.Tensor, targets: tf.Tensor, *table_and_size: Any) -> t
 
 
 def _in_band(
-    weights: Weights, band: Band, hidden: NDArray[np.float32], targets: NDArray[Any], gpu: bool
+    weights: Weights,
+    band: Band,
+    hidden: tf.Tensor,
+    rows: NDArray[Any],
+    targets: NDArray[Any],
+    gpu: bool,
 ) -> NDArray[np.float32]:
     table, bias = weights[f"output/table{band.suffix}"], bias_of(weights, band.suffix)
     run, words = (_by_blocks, GPU_WORDS) if gpu else (_in_halves, CPU_WORDS)
@@ -79,24 +84,30 @@ def _in_band(
     while start < len(targets):
         size = TOKEN_BLOCKS[len(targets) - start < TOKEN_BLOCKS[0]]
         part = np.minimum(np.arange(start, start + size), len(targets) - 1)
-        projected = _projected(weights, tf.constant(hidden[part]), band)
+        projected = _projected(weights, tf.gather(hidden, rows[part]), band)
         results.append(run(projected, tf.constant(targets[part]), table, bias, words))
         start += size
-    return np.concatenate([np.zeros(0, np.float32), *results])[: len(targets)]
+    return tf.concat(results, 0).numpy()[: len(targets)]
 
 
 def target_log_probs(
-    layout: Layout, weights: Weights, hidden: NDArray[np.float32], targets: NDArray[Any], gpu: bool
+    layout: Layout,
+    weights: Weights,
+    hidden: tf.Tensor,
+    rows: NDArray[Any],
+    targets: NDArray[Any],
+    gpu: bool,
 ) -> NDArray[np.float32]:
-    """The log-probability of each target `[tokens]`, without ever holding all the logits."""
+    """The log-probability of each target, given its one of the `rows` of `hidden`. Only these
+    results leave the device, and all the logits are never held."""
     shortlist = layout.bands[0]
     targets = targets.astype(np.int64)
     bands = np.searchsorted([band.start for band in layout.clusters], targets, side="right")
     first = np.where(bands, shortlist.size + bands - 1, targets)
-    result = _in_band(weights, shortlist, hidden, first, gpu)
+    result = _in_band(weights, shortlist, hidden, rows, first, gpu)
     for number, band in enumerate(layout.clusters, 1):
-        members = bands == number
-        result[members] += _in_band(
-            weights, band, hidden[members], targets[members] - band.start, gpu
-        )
+        if (members := bands == number).any():
+            result[members] += _in_band(
+                weights, band, hidden, rows[members], targets[members] - band.start, gpu
+            )
     return result

@@ -22,9 +22,8 @@ def window_gradients(
     watched = {name: weights[name] for name in trainable}
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(watched)
-        output = network(
-            weights, batch["inputs"], state, noise, batch.get("input_slots"), batch.get("keep")
-        )
+        lines = batch if "keep" in batch else None
+        output = network(weights, batch["inputs"], state, noise, batch.get("input_slots"), lines)
     losses, d_hidden, from_head = head(
         network.layout, weights, output.hidden, batch, token_weight, network.gpu
     )

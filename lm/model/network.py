@@ -10,7 +10,7 @@ from lm.model import cudnn
 from lm.model.cells import Cell
 from lm.model.dropout import Noise, activation_mask, drop, drop_weights, drop_words
 from lm.model.loop import LayerState, Loop
-from lm.model.ops import Weights, compiled, dense, f32, lookup
+from lm.model.ops import Weights, dense, f32, lookup, stage
 from lm.runtime import tf
 
 DTYPES = {"float32": tf.float32, "mixed": tf.float16, "mixed_bfloat16": tf.bfloat16}
@@ -33,11 +33,11 @@ class Output(NamedTuple):
 
 def keeps_cudnn_off(config: Config, training: bool = True) -> str | None:
     """The setting that cuDNN cannot follow, if there is one."""
+    if not config.use_cudnn:
+        return "use_cudnn=false"
     if config.model.cell != "lstm":
         return f"model.cell={config.model.cell}"
-    if training and config.dropout.candidate:
-        return "dropout.candidate"
-    return "data.sentences" if training and config.data.sentences else None
+    return "dropout.candidate" if training and config.dropout.candidate else None
 
 
 def within(weights: Weights, scope: str) -> dict[str, tf.Tensor]:
@@ -45,7 +45,9 @@ def within(weights: Weights, scope: str) -> dict[str, tf.Tensor]:
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
-def _in_halves(stack: Callable[..., Output], x: Any, state: State, noise: Any, keep: Any) -> Output:
+def _in_halves(
+    stack: Callable[..., Output], x: Any, state: State, noise: Any, lines: Any
+) -> Output:
     """Each half of the rows goes its own way, so that two cores need not meet at every time step."""
 
     def halves(tensor: tf.Tensor | None, axis: int) -> list[Any]:
@@ -53,7 +55,8 @@ def _in_halves(stack: Callable[..., Output], x: Any, state: State, noise: Any, k
 
     noises = [noise and Noise(noise.key, rows) for rows in halves(noise and noise.rows, 0)]
     states = zip(*(zip(halves(h, 0), halves(c, 0), strict=True) for h, c in state), strict=True)
-    a, b = map(stack, halves(x, 1), states, noises, halves(keep, 1))
+    keeps = [lines and {"keep": keep} for keep in halves(lines and lines["keep"], 1)]
+    a, b = map(stack, halves(x, 1), states, noises, keeps)
     return Output(
         tf.concat([a.hidden, b.hidden], 1),
         tf.concat([a.features, b.features], 1),
@@ -65,13 +68,15 @@ def _in_halves(stack: Callable[..., Output], x: Any, state: State, noise: Any, k
 class Network:
     """With `noise` a call is a training pass; without it, no regulariser acts."""
 
-    def __init__(self, config: Config, layout: Layout, dtype: tf.DType, gpu: bool) -> None:
+    def __init__(
+        self, config: Config, layout: Layout, dtype: tf.DType, gpu: bool, for_gradient: bool = True
+    ) -> None:
         self.config, self.model, self.dropout = config, config.model, config.dropout
         self.layout = layout
         self.dtype = dtype
-        self.gpu = gpu
+        self.gpu, self.for_gradient = gpu, for_gradient
         self.loop = Loop(config.model)
-        self._compiled = functools.cache(compiled)
+        self._compiled = functools.cache(stage)
 
     def _stage(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The work between two recurrent layers is one XLA function."""
@@ -112,26 +117,26 @@ class Network:
         }
 
     def _packed(self, weights: Weights, noise: Noise | None, name: str) -> tf.Tensor:
-        return tf.cast(cudnn.pack(self._dropped(weights, noise, name)), self.dtype)
+        return cudnn.pack(self._dropped(weights, noise, name), self.dtype)
 
-    def _uses_cudnn(self, noise: Noise | None) -> bool:
+    def uses_cudnn(self, noise: Noise | None) -> bool:
         return self.gpu and not keeps_cudnn_off(self.config, training=noise is not None)
 
     def _layer_weights(self, weights: Weights, noise: Noise | None, name: str) -> Any:
         """After weight drop, in the form that the kernel takes."""
-        if self._uses_cudnn(noise):
+        if self.uses_cudnn(noise):
             return self._stage(self._packed, within(weights, name), noise, name)
         if noise is not None and (self.dropout.weight or self.dropout.input_weight):
             return self._stage(self._dropped, within(weights, name), noise, name)
         return within(weights, name)
 
     def _layer(
-        self, x: Any, weights: Any, name: str, state: LayerState, noise: Any, keep: Any
+        self, x: Any, weights: Any, name: str, state: LayerState, noise: Any, lines: Any
     ) -> tuple[tf.Tensor, LayerState]:
-        if self._uses_cudnn(noise):
-            return cudnn.run(x, weights, state, training=noise is not None)
+        if self.uses_cudnn(noise):
+            return cudnn.run(x, weights, state, lines, self.for_gradient)
         (time, batch, width), units = x.shape, state[0].shape[1]
-        masks = {} if keep is None else {"keep": keep[..., None]}
+        masks = {} if lines is None else {"keep": lines["keep"][..., None]}
         if noise is not None and self.dropout.candidate:
             masks["candidate_mask"] = activation_mask(
                 noise, f"{name}/candidate", self.dropout.candidate, time, units
@@ -157,19 +162,19 @@ class Network:
         if noise is not None and self.dropout.temporal_penalty and y.shape[0] > 1:
             change = f32(features[1:]) - f32(features[:-1])
             penalty += self.dropout.temporal_penalty * tf.reduce_mean(tf.square(change))
-        return dense(hidden, projection["kernel"]) if projection else hidden, features, penalty
+        return dense(hidden, projection["kernel"]) if projection else hidden, penalty
 
     def _stack(
-        self, layers: Weights, projection: Weights, x: Any, state: State, noise: Any, keep: Any
+        self, layers: Weights, projection: Weights, x: Any, state: State, noise: Any, lines: Any
     ) -> Output:
         new_state = []
         for (name, weights), layer_state in zip(layers.items(), state, strict=True):
-            y, layer_state = self._layer(x, weights, name, layer_state, noise, keep)
+            y, layer_state = self._layer(x, weights, name, layer_state, noise, lines)
             new_state.append(layer_state)
             if len(new_state) < len(state):
                 x = self._stage(self._between, x, y, noise, name)
-        hidden, features, penalty = self._stage(self._finish, x, y, projection, noise)
-        return Output(hidden, features, new_state, penalty)
+        hidden, penalty = self._stage(self._finish, x, y, projection, noise)
+        return Output(hidden, self._with_residual(x, y), new_state, penalty)
 
     def __call__(
         self,
@@ -178,18 +183,18 @@ class Network:
         state: State,
         noise: Noise | None = None,
         slots: tf.Tensor | None = None,
-        keep: tf.Tensor | None = None,
+        lines: Weights | None = None,
     ) -> Output:
         """`ids` are `[time, batch]`. `slots` say where they are, when the tables are a row block.
-        `keep` is 0 where the state is reset before an id is read."""
+        `lines` say where the state is reset (see `corpus.lines`)."""
         slots = ids if slots is None else slots
         x = self._stage(self._embed, self.input_weights(weights), ids, slots, noise)
         names = (f"layer_{i}" for i in range(len(state)))
         layers = {name: self._layer_weights(weights, noise, name) for name in names}
         stack = functools.partial(self._stack, layers, within(weights, "projection"))
         if self.gpu or ids.shape[1] % (2 * CPU_TILE):
-            return stack(x, state, noise, keep)
-        return _in_halves(stack, x, state, noise, keep)
+            return stack(x, state, noise, lines)
+        return _in_halves(stack, x, state, noise, lines)
 
     def step(self, weights: Weights, ids: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         """One token for each row, `[batch]`, in ops that every export format has."""

@@ -20,6 +20,39 @@ def traced(function: F) -> F:
     return cast(F, tf.function(function, autograph=False))
 
 
+def stage(function: F) -> F:
+    """Compile a cheap function, and its gradient as a second one that computes it again.
+
+    TensorFlow's own gradient of a compiled function would save intermediate values, int32 axes and
+    shapes among them. On a GPU it copies each of those to the host, and the device waits.
+    """
+    forward = compiled(function)
+
+    def floats(arguments: Any) -> list[tf.Tensor]:
+        return [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x) and x.dtype.is_floating]
+
+    @compiled
+    def backward(arguments: Any, upstream: Sequence[tf.Tensor]) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(floats(arguments))
+            outputs = tf.nest.flatten(function(*arguments))
+        return tape.gradient(outputs, floats(arguments), upstream, tf.UnconnectedGradients.ZERO)
+
+    def call(*arguments: Any) -> Any:
+        @tf.custom_gradient
+        def with_gradient(*_floats: tf.Tensor) -> Any:
+            outputs = forward(*tf.nest.map_structure(_unwatched, arguments))
+            return outputs, lambda *upstream: backward(arguments, upstream)
+
+        return with_gradient(*floats(arguments))
+
+    return cast(F, call)
+
+
+def _unwatched(x: Any) -> Any:
+    return tf.stop_gradient(x) if tf.is_tensor(x) and x.dtype.is_floating else x
+
+
 def f32(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32)
 
@@ -58,6 +91,11 @@ def lookup(table: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
     return gather(table)
 
 
+def _at(x: tf.Tensor, t: tf.Tensor) -> tf.Tensor:
+    """Outside XLA a GPU's int32 tensors stay on the host, where they can be sliced but not gathered."""
+    return x[t] if x.dtype == tf.int32 else tf.gather(x, t)
+
+
 def scan(
     body: Callable[[Any, Any], tuple[Any, Sequence[tf.Tensor]]],
     carry: Any,
@@ -70,7 +108,7 @@ def scan(
 
     def step(i: tf.Tensor, carry: Any, stacks: list[tf.TensorArray]) -> Any:
         t = length - 1 - i if reverse else i
-        carry, outputs = body(carry, {name: tf.gather(x, t) for name, x in inputs.items()})
+        carry, outputs = body(carry, {name: _at(x, t) for name, x in inputs.items()})
         return i + 1, carry, [s.write(t, output) for s, output in zip(stacks, outputs, strict=True)]
 
     stacks = [tf.TensorArray(dtype, length) for dtype in output_types]

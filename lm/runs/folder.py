@@ -20,7 +20,7 @@ FORMAT = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 Continue = bool | Literal["auto"]
-HARDWARE = ("device", "num_gpus", "gpu_ids", "use_horovod")
+HARDWARE = ("device", "num_gpus", "gpu_ids", "use_horovod", "use_cudnn")
 # A checkpoint's arrays follow these, so a run cannot be continued with other values.
 FIXED_ON_RESUME = ("model.", "optimizer.kind", "optimizer.freeze", "averaging.kind")
 

@@ -16,9 +16,12 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
     with start(config) as replicas:
         trainer = Trainer(config, corpus, replicas)
         summary.announce(trainer)
-        batches, meter = feed(trainer.batches, replicas, 0, steps), Meter(trainer)
-        for step in range(steps):
-            if step == untimed:
+        # Each window length is compiled when it is first met, so one step of each goes first.
+        firsts = {trainer.batches.windows.at(step).shape: step for step in reversed(range(steps))}
+        order = sorted(range(steps), key=lambda step: step not in firsts.values())
+        batches, meter = feed(trainer.batches, replicas, order), Meter(trainer)
+        for done, step in enumerate(order):
+            if done == untimed:
                 trainer.counters()
                 meter.read()
             rate = learning_rate(config, step, trainer.total_steps, trainer.steps_per_epoch)

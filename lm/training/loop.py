@@ -43,18 +43,16 @@ class Loop:
         """Run to the end. Returns why it stopped short, if it did."""
         config, trainer, progress = self.config, self.trainer, self.progress
         total, stopped = trainer.total_steps, None
-        batches = feed(trainer.batches, self.replicas, progress.step, total)
+        batches = feed(trainer.batches, self.replicas, range(progress.step, total))
         with console.progress("Training", total, start=progress.step, plain_lines=False) as show:
             while not (self._finished() or stopped):
                 self.recorder.before_step(progress.step + 1)
                 rate = learning_rate(config, progress.step, total, trainer.steps_per_epoch)
                 rate *= progress.rate_factor
-                wishes = trainer.step(
-                    self.meter.take(batches), rate, progress.averages(config), stopper.wishes()
-                )
+                trainer.step(self.meter.take(batches), rate, progress.averages(config))
                 progress.step += 1
                 self.replicas.watchdog.beat()
-                stopped = stopper.agreed(wishes, self.replicas.processes)
+                stopped = stopper.agreed(self.replicas)
 
                 if self._due(config.print_loss_steps) or progress.step == total:
                     self._log(rate)

@@ -34,7 +34,8 @@ def peak_memory(trainer: Trainer) -> dict[str, float]:
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"peak_rss_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}
     if trainer.replicas.gpu:
-        peaks["peak_gpu_gib"] = tf.config.experimental.get_memory_info("GPU:0")["peak"] / 2**30
+        used = map(tf.config.experimental.get_memory_info, trainer.replicas.devices)
+        peaks["peak_gpu_gib"] = max(each["peak"] for each in used) / 2**30
     return peaks
 
 

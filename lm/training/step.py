@@ -8,7 +8,7 @@ from lm.distribute.replicas import Replicas
 from lm.model.dropout import Noise
 from lm.model.gradients import window_gradients
 from lm.model.network import Network, within
-from lm.model.ops import Weights, compiled, f32, scan
+from lm.model.ops import Weights, compiled, scan
 from lm.runtime import tf
 from lm.training import loss_scale
 from lm.training.state import TrainState
@@ -26,15 +26,12 @@ def _usable(carried: Weights, carry: tf.Tensor) -> Weights:
 
 class ReplicaStep:
     def __init__(
-        self, config: Config, network: Network, replicas: Replicas, state: TrainState, eos: int
+        self, config: Config, network: Network, replicas: Replicas, state: TrainState
     ) -> None:
         self.config, self.network, self.replicas, self.state = config, network, replicas, state
-        self.eos = eos
         self.update = compiled(lambda *arguments: update(config, state, *arguments))
 
     def _window(self, weights: Weights, batch: Weights, token_weight: tf.Tensor) -> Any:
-        if self.config.data.sentences:
-            batch = {**batch, "keep": f32(tf.not_equal(batch["inputs"], self.eos))}
         layers = range(len(self.config.model.layers))
         before = [(batch[f"h_{i}"], batch[f"c_{i}"]) for i in layers]
         noise = Noise(batch["key"], batch["rows"])
@@ -67,21 +64,19 @@ class ReplicaStep:
             self.state.variables[f"carried/{name}"].assign(value)
         return loss / tokens, gradients
 
-    def __call__(self, batch: Weights, controls: tf.Tensor) -> tf.Tensor:
-        """`controls` are the learning rate, whether averaging has begun, and this process's two
-        wishes to stop. Those travel with the loss, and their sums over replicas are returned."""
+    def __call__(self, batch: Weights, controls: tf.Tensor) -> None:
+        """`controls` are the learning rate, and whether averaging has begun."""
         rows = self.state.gather_rows(batch["block"]) if self.state.by_row else {}
         loss, gradients = self.gradients(
             self.state.read("weights") | within(rows, "weights"), batch
         )
         wire = self.config.cluster.wire_dtype
         sent = [tf.cast(gradient, wire) for gradient in gradients.values()]
-        loss, stop, *sums = self.replicas.sum([loss, controls[2:], *sent])
+        loss, *sums = self.replicas.sum([loss, *sent])
         summed = dict(zip(gradients, sums, strict=True))
         rows = self.update(rows, summed, loss, controls[0], controls[1])
         if rows:
             self.state.scatter_rows(batch["block"], rows)
-        return stop
 
 
 def _add(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:

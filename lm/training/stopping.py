@@ -5,8 +5,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from lm.distribute.replicas import Replicas
+
+VOTE_SECONDS = 1.0
 SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 ]
@@ -16,7 +20,7 @@ class Stopper:
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else float("inf")
         self._signals: list[int] = []
-        self._previous_sums: Any = (0, 0)
+        self._steps, self._interval, self._voted = 0, 0.0, time.monotonic()
 
     def _note(self, number: int, _frame: Any) -> None:
         if number == signal.SIGINT and number in self._signals:
@@ -33,15 +37,18 @@ class Stopper:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
-    def wishes(self) -> tuple[bool, bool]:
-        return bool(self._signals), time.monotonic() > self._deadline
+    def agreed(self, replicas: "Replicas") -> str | None:
+        """After each step: why every rank stops now, if they do.
 
-    def agreed(self, sums: Any, processes: int) -> str | None:
-        """Why to stop now, given the ranks' wishes as the latest step summed them.
-
-        Those of the step before are read, so that the host never waits for the running step.
+        Several processes vote on the host, so that no device waits. They do so about once a second:
+        at each vote the chief says how many steps go before the next.
         """
-        wishes: Any = self.wishes()
-        if processes > 1:
-            wishes, self._previous_sums = list(map(float, self._previous_sums)), sums
-        return "signal" if wishes[0] else "max_minutes" if wishes[1] else None
+        self._steps += 1
+        if replicas.processes > 1 and self._steps < self._interval:
+            return None
+        now = time.monotonic()
+        proposal = min(2 * self._steps, VOTE_SECONDS * self._steps / max(now - self._voted, 1e-6))
+        votes = [bool(self._signals), now > self._deadline, proposal if replicas.is_chief else 0]
+        signalled, late, self._interval = replicas.total(votes)
+        self._steps, self._voted = 0, now
+        return "signal" if signalled else "max_minutes" if late else None

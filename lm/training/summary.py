@@ -16,8 +16,9 @@ def _kernel(trainer: Trainer) -> str:
         return f"{loop}; {setting} keeps cuDNN off"
     if not trainer.replicas.gpu:
         return f"{loop} (cuDNN on a GPU)"
-    error = cudnn.check_against_loop(trainer.replicas.devices[0], DTYPES[trainer.config.dtype])
-    return f"cuDNN (within {error:.1e} of the reference loop)"
+    dtype = DTYPES[trainer.config.dtype]
+    error = cudnn.check(trainer.replicas.devices[0], dtype)
+    return f"cuDNN in {cudnn.precision(dtype).name} (within {error:.1e} of the reference loop)"
 
 
 def announce(trainer: Trainer) -> None:

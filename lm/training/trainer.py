@@ -17,7 +17,7 @@ from lm.model import weights as model_weights
 from lm.model.network import DTYPES, Network
 from lm.model.ops import Weights
 from lm.runs.checkpoints import Arrays
-from lm.runtime import tf
+from lm.runtime import tf, use_up_notices
 from lm.training import feed, loss_scale
 from lm.training.state import TrainState
 from lm.training.step import ReplicaStep
@@ -34,8 +34,9 @@ class Trainer:
         self.config, self.corpus, self.replicas = config, corpus, replicas
         self.layout = layout(config.model, len(corpus.counts))
         self.shapes = model_weights.shapes(config.model, self.layout)
+        eos = corpus.tokenizer.eos if config.data.sentences else -1
         self.batches = Batches(
-            corpus.ids("train"), corpus.counts, self.layout, replicas.count, config
+            corpus.ids("train"), corpus.counts, self.layout, replicas.count, config, eos
         )
         self.rows = self.batches.windows.rows
         self.steps_per_epoch = self.batches.windows.steps_per_epoch
@@ -49,20 +50,21 @@ class Trainer:
         self.states = [
             TrainState(config, self.layout, weights, device) for device in replicas.devices
         ]
+        if config.dtype != "float32":
+            use_up_notices(DTYPES[config.dtype])
         network = Network(config, self.layout, DTYPES[config.dtype], replicas.gpu)
-        eos = corpus.tokenizer.eos if config.data.sentences else -1
-        self.replica_steps = [ReplicaStep(config, network, replicas, s, eos) for s in self.states]
+        self.replica_steps = [ReplicaStep(config, network, replicas, s) for s in self.states]
         self.graph = functools.cache(self._graph)
 
     def _graph(self, time: int) -> Any:
         """The step over all local replicas, traced once for each window length."""
 
-        def step(batches: Sequence[Weights], controls: tf.Tensor) -> tf.Tensor:
-            return self.replicas.run(lambda i: self.replica_steps[i](batches[i], controls))[0]
+        def step(batches: Sequence[Weights], controls: tf.Tensor) -> None:
+            self.replicas.run(lambda i: self.replica_steps[i](batches[i], controls))
 
         batch_types = (feed.specs(self.batches.example, time),) * len(self.states)
         return tf.function(step, autograph=False).get_concrete_function(
-            batch_types, tf.TensorSpec([4])
+            batch_types, tf.TensorSpec([2])
         )
 
     def step(
@@ -70,12 +72,11 @@ class Trainer:
         batches: Sequence[Weights],
         rate: float,
         averaging: bool = False,
-        stop: Sequence[bool] = (False, False),
-    ) -> tf.Tensor:
-        """Launch one step. Nothing waits for the device until the result is read."""
+    ) -> None:
+        """Launch one step. Nothing waits for the device until the counters are read."""
         time = batches[0]["inputs"].shape[1]
-        controls = np.array([rate * time / self.config.bptt, averaging, *stop], np.float32)
-        return self.graph(time)(tuple(batches), tf.constant(controls))
+        controls = np.array([rate * time / self.config.bptt, averaging], np.float32)
+        self.graph(time)(tuple(batches), tf.constant(controls))
 
     def bytes_exchanged(self, batch: Weights) -> int:
         """What one replica hands to the all-reduce for this batch."""

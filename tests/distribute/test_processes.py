@@ -19,12 +19,12 @@ from tests.support import (
     assert_identical,
     execute,
     finish,
-    free_port,
     has_saved,
     metrics,
     slurm_environments,
     started,
     wait_for,
+    worker_environments,
 )
 
 pytestmark = pytest.mark.slow
@@ -43,14 +43,6 @@ def horovodrun(size):
         size,
         "-H",
         f"localhost:{size}",
-    ]
-
-
-def worker_environments(size):
-    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(size)]}
-    return [
-        {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})}
-        for i in range(size)
     ]
 
 

@@ -81,7 +81,12 @@ def test_exact_probabilities_match_the_reference_and_sum_to_one(softmax, monkeyp
     hidden = 5 * hidden.numpy().reshape(-1, 8)
     targets = np.tile(np.arange(VOCABULARY), len(hidden))
     found = exact.target_log_probs(
-        layout, weights, hidden.repeat(VOCABULARY, 0), targets, gpu=False
+        layout,
+        weights,
+        tf.constant(hidden),
+        np.arange(len(hidden)).repeat(VOCABULARY),
+        targets,
+        gpu=False,
     )
     found = found.reshape(len(hidden), VOCABULARY)
     assert_close(

@@ -1,7 +1,6 @@
-"""What a GPU would run, checked by tracing; and the error that OpenSeq2Seq died of."""
+"""What a GPU would run, checked by tracing."""
 
 import re
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,43 +15,8 @@ from lm.model import exact
 from lm.runtime import tf
 from lm.training.trainer import Trainer
 from tests.reference import VOCABULARY, random_weights
-from tests.support import execute
 
 WORDS = 267_735
-ON_AN_XLA_DEVICE = """
-import sys
-import lm
-from lm.corpus.prepare import prepare
-from lm.distribute.replicas import Replicas
-from lm.runtime import tf
-from lm.training.feed import feed
-from lm.training.trainer import Trainer
-
-device = "/device:XLA_CPU:0"
-dataset = tf.data.Dataset.range(3)
-try:
-    with tf.device(device):
-        tf.function(lambda steps: next(iter(steps)), autograph=False)(dataset)
-except tf.errors.OpError as error:
-    print("control:", " ".join(error.message.split()))
-
-config = lm.load_config(sys.argv[1], {"model.softmax": "sampled"})
-trainer = Trainer(config, prepare(config), Replicas([device]))
-for batches in feed(trainer.batches, trainer.replicas, 0, 3):
-    with tf.device(device):
-        trainer.step(batches, 0.01)
-table = trainer.states[0].variables["weights/output/table"]
-print("ours:", trainer.counters()["updates"], batches[0]["inputs"].device, table.device)
-"""
-
-
-def test_the_variant_error_strikes_a_dataset_and_not_our_step(tiny):
-    env = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
-    out, _ = execute(sys.executable, "-c", ON_AN_XLA_DEVICE, tiny.partition("=")[2], env=env)
-    assert re.search(
-        "control: .*No unary variant device copy function found.*DatasetVariantWrapper", out
-    )
-    assert re.search(r"ours: 3 \S*XLA_CPU:0 \S*XLA_CPU:0", out)
 
 
 @pytest.fixture(scope="module")
@@ -131,16 +95,20 @@ def test_evaluation_on_a_gpu_uses_cudnn_even_where_training_cannot():
 
 
 @pytest.mark.parametrize("softmax", ["sampled", "adaptive"])
-def test_an_epoch_at_full_size_has_few_shapes_and_pads_with_the_spare_row(softmax, zipfian):
+def test_an_epoch_at_full_size_has_a_shape_for_each_window_length_and_pads_with_the_spare_row(
+    softmax, zipfian
+):
     config = lm.load_config(
         "lstm-wkt103-mixed", {"model.softmax": softmax, "data.varied_windows": True}
     )
-    batches = Batches(zipfian.ids("train"), zipfian.counts, layout(config.model, WORDS), 8, config)
+    batches = Batches(
+        zipfian.ids("train"), zipfian.counts, layout(config.model, WORDS), 8, config, 0
+    )
     epoch = [batches.at(step, [3])[0] for step in range(3 * batches.windows.steps_per_epoch)]
-    assert all(len({batch[name].shape for batch in epoch}) <= 6 for name in epoch[0])
+    assert all(len({batch[name].shape for batch in epoch}) <= 4 for name in epoch[0])
     for batch in epoch if softmax == "sampled" else []:
         block = batch["block"]
         real = block[block != WORDS]
-        assert len(set(real)) == len(real) > len(block) * 0.87
+        assert len(set(real)) == len(real) > len(block) * 0.95
         assert np.array_equal(block[batch["input_slots"]], batch["inputs"])
         assert np.array_equal(block[batch["target_slots"]], batch["targets"])

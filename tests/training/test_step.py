@@ -25,7 +25,7 @@ def build(text_folder):
 
 
 def train(trainer, first, last):
-    for batches in feed(trainer.batches, trainer.replicas, first, last):
+    for batches in feed(trainer.batches, trainer.replicas, range(first, last)):
         trainer.step(batches, trainer.config.optimizer.learning_rate, averaging=True)
     return trainer
 
@@ -140,7 +140,7 @@ def test_large_scales_keep_the_gradients_of_a_very_large_batch(build):
 
     def gradient(dtype, scale):
         trainer = build(dtype=dtype, loss_scaling=scale * 60 / 172_032)
-        batch = next(feed(trainer.batches, trainer.replicas, 0, 1))[0]
+        batch = next(feed(trainer.batches, trainer.replicas, range(0, 1)))[0]
         step, weights = trainer.replica_steps[0], trainer.states[0].read("weights")
         found = tf.function(step.gradients, autograph=False)(weights, batch)[1]["layer_0/recurrent"]
         return found.numpy() / trainer.counters()["loss_scale"]
@@ -179,7 +179,7 @@ def test_lazy_rows_equal_dense_decay_and_averaging(build, kind):
     gradients = tf.function(trainer.replica_steps[0].gradients, autograph=False)
     weights = {k.removeprefix("weights/"): v for k, v in weights_of(state).items()}
     average = dict(weights)
-    for step, (batch,) in enumerate(feed(trainer.batches, trainer.replicas, 0, 25)):
+    for step, (batch,) in enumerate(feed(trainer.batches, trainer.replicas, range(0, 25))):
         rate, block = 1 - step / 30, batch["block"].numpy()
         carried = state.read("carried")
         rows = {k: v[block % words] if k.startswith("output") else v for k, v in weights.items()}
