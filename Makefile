@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist=worksteal
 
-.PHONY: install demo test test-slow lint horovod
+.PHONY: install demo test test-slow test-gpu lint horovod
 
 install: .venv/installed
 ifneq ($(EXTRAS),)
@@ -33,6 +33,9 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(PYTEST) -m slow
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python tests/gpu/null_gpu.py $(PYTEST) tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -23,12 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Fixed before anything runs, so that tests in this process can have up to three replicas.
-tf.config.set_visible_devices([], "GPU")
+if "LSTM_LM_GPUS" not in os.environ:  # `make test-gpu` sets it.
+    tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
-
-
 tf.config.list_logical_devices()
 
 

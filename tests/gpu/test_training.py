@@ -1,0 +1,123 @@
+import shutil
+
+import pytest
+
+from lm.runtime import tf
+from tests.openseq2seq.test_drop_in import EVERY_KEY
+from tests.support import metrics, write_corpus
+
+STEPS = ["--mode=train_eval", "--max_steps=8", "--loss_scale.initial=1024"]
+# Between them, each softmax, cell, dtype and optimizer, and every regulariser.
+SETTINGS = {
+    "cuDNN in float32": [
+        "model.softmax=full model.tied=false optimizer.kind=rmsprop dropout.table=0.1 "
+        "dropout.input_weight=0.1 dropout.locked=false optimizer.larc.eta=0.1",
+        "model.softmax=adaptive dtype=mixed_bfloat16 optimizer.kind=muon averaging.kind=moving",
+    ],
+    "cuDNN in float16": [
+        "model.softmax=sampled dtype=mixed loss_scaling=LogMax optimizer.kind=adamw "
+        "averaging.kind=asgd cluster.wire_dtype=float16 data.sentences=true iter_size=2 num_gpus=2",
+    ],
+    "model.cell=layer_norm keeps cuDNN off": [
+        "model.cell=layer_norm dtype=mixed_bfloat16 optimizer.kind=adagrad data.sentences=true"
+    ],
+    "model.cell=mogrifier keeps cuDNN off": [
+        "model.cell=mogrifier model.mogrifier_rounds=2 dtype=mixed optimizer.kind=sgd "
+        "optimizer.momentum=0.9"
+    ],
+    "use_cudnn=false keeps cuDNN off": ["use_cudnn=false num_gpus=2 cluster.reduction=copy"],
+}
+
+
+@pytest.fixture
+def train(command, real, tmp_path, before_steps):
+    """Train on GPUs, and on real ones compare with the CPU. Also gives the counts of steps 3 to 7."""
+
+    def train(*flags):
+        done = command(
+            "--num_gpus=1", *STEPS, *flags, "--device=gpu", f"--logdir={tmp_path / 'gpu'}"
+        )
+        assert "Devices:    GPU:0" in done.err and done.result["step"] == 8
+        done.counts = before_steps[7] - before_steps[2]
+        if real:
+            on_cpu = command(
+                "--num_gpus=1", *STEPS, *flags, "--device=cpu", f"--logdir={tmp_path / 'cpu'}"
+            )
+            assert done.result["loss"] == pytest.approx(on_cpu.result["loss"], rel=0.01)
+        return done
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("kernel", "settings"), [(k, each) for k, group in SETTINGS.items() for each in group]
+)
+def test_steps_neither_copy_to_the_host_nor_compile(kernel, settings, tiny, train, real):
+    done = train(tiny, *(f"--{setting}" for setting in settings.split()))
+    assert kernel in done.err
+    if not real:
+        assert done.counts["launches"] > 0
+        assert (done.counts["to_host"], done.counts["waits"], done.counts["modules"]) == (0, 0, 0)
+        assert bool(done.counts["rnn_calls"]) == ("off" not in kernel)
+
+
+@pytest.mark.parametrize("name", ["lstm-phone", "lstm-wkt2-fp32"])
+def test_shipped_configs_train_through_cudnn(name, train, real, tmp_path):
+    text = write_corpus(tmp_path / "text", lines=(9000, 60, 10))
+    done = train(f"--config_file={name}", f"--data_root={text}")
+    assert "Kernel:     cuDNN" in done.err
+    assert real or (done.counts["rnn_calls"] >= 5 * 3 and done.counts["to_host"] == 0)
+
+
+def test_the_benchmark_times_no_compilation(null, tiny, command, before_steps, counts):
+    flags = [
+        "--data.varied_windows",
+        "--model.softmax=sampled",
+        "--bench_steps=100",
+        "--bench_start=4",
+    ]
+    command(tiny, "--device=gpu", "--num_gpus=1", "--benchmark", *flags)
+    assert (before_steps[4] - before_steps[3])["modules"] > 0  # The fourth window length.
+    assert (counts() - before_steps[4])["modules"] == 0
+
+
+def test_an_openseq2seq_config(train, text_folder, tmp_path):
+    (tmp_path / "old.py").write_text(EVERY_KEY)
+    done = train(
+        f"--config_file={tmp_path / 'old.py'}", f"--data_root={text_folder}", "--num_gpus=2"
+    )
+    assert "MirroredStrategy" in done.err
+
+
+def test_a_run_goes_from_a_cpu_to_two_gpus_and_is_resumed_there(
+    trained, tiny, command, real, tmp_path
+):
+    plain = shutil.copytree(trained, tmp_path / "plain")
+    flags = [tiny, "--mode=train_eval", "--continue_learning"]
+    gpus = [f"--logdir={trained}", "--device=gpu", "--num_gpus=2", "--batch_size_per_gpu=3"]
+    for step in (200, 205):
+        assert f"Resuming from step {step}" in command(*flags, *gpus, f"--max_steps={step + 5}").err
+    if real:
+        expected = command(*flags, f"--logdir={plain}", "--max_steps=210").result["loss"]
+        assert metrics(trained)[-1]["loss"] == pytest.approx(expected, abs=1e-2)
+
+
+def test_running_out_of_memory_names_the_settings(tiny, command, tmp_path):
+    text = write_corpus(tmp_path / "text", lines=(40_000, 10, 10))
+    flags = [
+        f"--data_root={text}",
+        "--model.layers=8192",
+        "--batch_size_per_gpu=3000",
+        "--bptt=100",
+    ]
+    err = command(
+        tiny, "--device=gpu", "--num_gpus=1", f"--logdir={tmp_path / 'run'}", *flags, code=2
+    ).err
+    assert "Out of device memory. Lower --batch_size_per_gpu" in err
+
+
+def test_the_control_a_dataset_on_a_gpu_gives_the_variant_error():
+    dataset = tf.data.Dataset.range(3)
+    message = "No unary variant device copy function found.*DatasetVariantWrapper"
+    with tf.device("/GPU:0"), pytest.raises(tf.errors.OpError, match=message):
+        tf.identity(tf.data.experimental.to_variant(dataset))
