@@ -9,12 +9,12 @@ import psutil
 
 from benchmarks.common import config_of, peak_gib
 from benchmarks.turns import TURN_SECONDS, serve
-from lm.corpus.layout import layout
 from lm.corpus.prepare import prepare
 from lm.distribute.start import start
-from lm.inference.evaluation import Evaluator, split_text
+from lm.evaluation.evaluator import Evaluator, split_text
 from lm.model.weights import initial
 from lm.runtime import tf
+from lm.spec.layout import layout
 from lm.training.feed import feed
 from lm.training.meter import flops_per_token
 from lm.training.trainer import Trainer

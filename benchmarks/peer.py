@@ -17,9 +17,9 @@ from torch.nn import functional
 
 from benchmarks.common import config_of
 from benchmarks.turns import serve
-from lm.corpus.batches import Batches
-from lm.corpus.layout import layout
+from lm.batches.builder import Batches
 from lm.corpus.prepare import prepare
+from lm.spec.layout import layout
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.turns import module, race, spread
-from lm.training.check import write_text
+from lm.cli.check import write_text
 
 STEP = module("benchmarks.ours", "train", "lstm-wkt103-mixed", "--batch_size_per_gpu=32")
 STEP += ["--dtype=float32", "--device=cpu"]

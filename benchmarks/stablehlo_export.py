@@ -11,11 +11,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import lm
-from lm.corpus.layout import Band
+from lm.kernels.fused import Loop
 from lm.model import heads
-from lm.model.loop import Loop
 from lm.model.ops import compiled, f32
 from lm.runtime import tf
+from lm.spec.layout import Band
 from lm.training.update import update
 
 WIDTH, UNITS, WORDS, NEGATIVES, BLOCK = 320, 1024, 267_735, 8192, 26_624

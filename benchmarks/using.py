@@ -13,8 +13,8 @@ import numpy as np
 import lm
 from benchmarks.common import seconds
 from lm.config.groups import Score
+from lm.evaluation.evaluator import segments_of
 from lm.inference import rescoring
-from lm.inference.evaluation import segments_of
 from lm.runs.folder import RunFolder
 
 model, corpus = lm.load(sys.argv[1]), RunFolder(sys.argv[1]).corpus

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from lm.corpus.layout import layout
 from lm.model import weights as model_weights
 from lm.runtime import tf
+from lm.spec.layout import layout
 
 VOCABULARY = 57
 

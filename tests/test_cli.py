@@ -125,7 +125,7 @@ def test_imports_point_one_way():
         "corpus": {"model", "distribute", "runs", "inference", "training", "runtime"},
         "distribute": {"model", "inference", "training"},
         "model": {"inference", "training"},
-        "runs": {"inference", "training"},
+        "runs": {"training"},
         "inference": {"training"},
         "training": set(),
     }

@@ -12,8 +12,8 @@ from lm import resolve
 from lm.cli.arguments import Flags
 from lm.config import Config, files
 from lm.console import say
-from lm.corpus import text
-from lm.corpus.sources import File, reading
+from lm.corpus import reading
+from lm.corpus.sources import File, errors_named
 from lm.errors import EXIT_STOPPED, UserError
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import to_json
@@ -28,7 +28,7 @@ def _result(result: dict[str, Any]) -> None:
 def _input(name: str | None, config: Config, records: bool = False) -> Iterator[str]:
     """The text of --input or stdin. With `records`, JSON Lines are left as they are."""
     if name in (None, "-"):
-        return text.decoded(sys.stdin.buffer, "stdin", config.encoding)
+        return reading.decoded(sys.stdin.buffer, "stdin", config.encoding)
     path = Path(str(name)).expanduser()
     if not path.exists() or path.is_dir():
         raise UserError(f"--input {name} is not a file.")
@@ -36,16 +36,16 @@ def _input(name: str | None, config: Config, records: bool = False) -> Iterator[
 
     def undecoded_records() -> Iterator[str]:
         with (
-            reading(file.name),
+            errors_named(file.name),
             file.open() as raw,
-            text.decompressed(raw, file.name) as (stream, _),
+            reading.decompressed(raw, file.name) as (stream, _),
         ):
-            yield from text.decoded(stream, file.name, config.encoding)
+            yield from reading.decoded(stream, file.name, config.encoding)
 
     return (
         undecoded_records()
         if records
-        else text.read_pieces(file, config.encoding, config.data.text_field)
+        else reading.read_pieces(file, config.encoding, config.data.text_field)
     )
 
 
@@ -75,8 +75,8 @@ def _train(flags: Flags, config: Config) -> int:
 
 
 def _evaluate(flags: Flags, config: Config, run: RunFolder) -> None:
-    blocks = text.in_blocks(_input(flags.input, config)) if flags.input else None
-    from lm.inference.job import evaluate_run
+    blocks = reading.in_blocks(_input(flags.input, config)) if flags.input else None
+    from lm.evaluation.job import evaluate_run
 
     _result(evaluate_run(config, run, flags.input or flags.split, blocks))
 
@@ -85,7 +85,7 @@ def _infer(flags: Flags, config: Config, run: RunFolder) -> None:
     prompts = [flags.prompt] if flags.prompt is not None else list(config.generate.prompts)
     target = Path(flags.infer_output_file) if flags.infer_output_file else None
     if flags.input:
-        prompts = list(text.in_lines(_input(flags.input, config)))
+        prompts = list(reading.in_lines(_input(flags.input, config)))
         if target and target.resolve() == Path(flags.input).resolve():
             raise UserError("--infer_output_file is the file of prompts. Choose another.")
     model = resolve.model(config, run)
@@ -107,12 +107,12 @@ def _score(flags: Flags, config: Config, run: RunFolder) -> None:
     from lm.inference import rescoring, score_formats
 
     if nbest:
-        hypotheses = rescoring.read(text.json_records(pieces, flags.input or "stdin"))
+        hypotheses = rescoring.read(reading.json_records(pieces, flags.input or "stdin"))
         chosen = rescoring.best(resolve.model(config, run), hypotheses, config.score)
         lines: Iterator[str] = map(score_formats.one_line, chosen)
     else:
         table = config.score.format == "table"
-        scores = resolve.model(config, run).score_stream(text.in_lines(pieces), entropy=table)
+        scores = resolve.model(config, run).score_stream(reading.in_lines(pieces), entropy=table)
         lines = (
             score_formats.as_table(scores, run.corpus.tokenizer)
             if table
@@ -123,7 +123,7 @@ def _score(flags: Flags, config: Config, run: RunFolder) -> None:
 
 
 def _export(_flags: Flags, config: Config, run: RunFolder) -> None:
-    from lm.inference.export import export
+    from lm.export.job import export
 
     _result(export(config, run))
 

@@ -9,12 +9,12 @@ from filelock import FileLock, Timeout
 
 from lm.config import Config
 from lm.console import progress, say
-from lm.corpus import holdout, sources, text, vocabulary
+from lm.corpus import holdout, reading, sources, vocabulary
 from lm.corpus.store import MANIFEST, Corpus, Size, Writer
-from lm.corpus.tokenizer import Ids, Tokenizer, composed
 from lm.errors import UserError
 from lm.places import data_folder
 from lm.storage import atomic_folder, digest
+from lm.text.tokenizer import Ids, Tokenizer, composed
 
 
 def cached(folder: Path, origin: Any, build: Callable[[Path], Writer]) -> Corpus:
@@ -60,7 +60,7 @@ def _build(
     files = sources.opened(source, config.data, work)
     encoding, field = config.encoding, config.data.text_field
     if sources.WHOLE in files:
-        whole = text.read_blocks(files[sources.WHOLE], encoding, field)
+        whole = reading.read_blocks(files[sources.WHOLE], encoding, field)
         lossless = (tokenizer or config.tokenizer).kind == "sentencepiece"
         files = holdout.split_text(whole if lossless else map(composed, whole), work)
         encoding = "utf-8"
@@ -68,7 +68,7 @@ def _build(
     def blocks(split: str) -> Iterator[str]:
         characters, blank = 0, True
         with progress(f"Reading {split}", None) as update:
-            for block in text.read_blocks(files[split], encoding, field):
+            for block in reading.read_blocks(files[split], encoding, field):
                 yield block
                 characters += len(block)
                 blank = blank and block.isspace()

@@ -68,7 +68,7 @@ class Source:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def errors_named(name: str) -> Iterator[None]:
     """Name the file in whatever its file system or decompressor raises."""
     try:
         yield
@@ -161,7 +161,7 @@ def find(data_root: str, settings: Data, skip: Path | None = None) -> Source:
     """List `data_root`, leaving out what lies under `skip`. No content is read."""
     if data_root in wikitext.SHA256 and not Path(data_root).exists():
         data_root = str(wikitext.fetch(data_root))
-    with reading(data_root):
+    with errors_named(data_root):
         if "://" in data_root:
             filesystem, root = fsspec.url_to_fs(data_root, skip_instance_cache=True)
         else:
@@ -202,7 +202,7 @@ def find(data_root: str, settings: Data, skip: Path | None = None) -> Source:
 def _local_copy(file: File, target: Path) -> File:
     if isinstance(file.filesystem, LocalFileSystem):
         return file
-    with reading(file.path):
+    with errors_named(file.path):
         expected = file.filesystem.size(file.path) or 0
         try:
             file.filesystem.get_file(file.path, str(target))
@@ -219,7 +219,7 @@ def opened(source: Source, settings: Data, work: Path) -> dict[str, list[File]]:
         for split, group in source.files.items()
     }
     if WHOLE in files and (archive := files[WHOLE][0]).name.lower().endswith(ARCHIVES):
-        with reading(source.location):
+        with errors_named(source.location):
             if archive.name.lower().endswith(".zip"):
                 inside = fsspec.filesystem("zip", fo=archive.open(), skip_instance_cache=True)
             else:

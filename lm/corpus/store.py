@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.corpus.tokenizer import Ids, Tokenizer
 from lm.errors import UserError
 from lm.storage import digest, read_json, write_json
+from lm.text.tokenizer import Ids, Tokenizer
 
 FORMAT = 1
 ID_TYPE = np.dtype("<u4")

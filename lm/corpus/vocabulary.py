@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from lm.config import groups
-from lm.corpus import pieces, text
+from lm.corpus import reading
 from lm.corpus.store import Size
-from lm.corpus.tokenizer import EOS, UNK, Ids, Tokenizer, composed
 from lm.errors import UserError
+from lm.text import pieces
+from lm.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed
 
 MAX_WORD_LENGTH = 10_000
 MAX_DISTINCT = 30_000_000
@@ -28,7 +29,9 @@ USE_PIECES = "For text without spaces, use --tokenizer.kind=sentencepiece."
 def _given_words(path: str, encoding: str) -> list[str]:
     try:
         with open(path, "rb") as stream:
-            lines = [line.split() for line in text.in_lines(text.decoded(stream, path, encoding))]
+            lines = [
+                line.split() for line in reading.in_lines(reading.decoded(stream, path, encoding))
+            ]
     except OSError as error:
         raise UserError(f"Cannot read tokenizer.vocabulary {path}: {error.strerror}.") from None
     for number, words in enumerate(lines, 1):

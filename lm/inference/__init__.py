@@ -1,1 +1,1 @@
-"""Using a model: evaluation, the neural cache, dynamic evaluation, scoring, generation, export."""
+"""Using a trained model: scoring, generation and n-best rescoring, over any engine."""

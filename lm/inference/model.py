@@ -10,17 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from lm.config import Config
 from lm.config.overrides import override
-from lm.corpus.layout import layout
-from lm.corpus.tokenizer import UNK, Ids, Tokenizer
 from lm.errors import UserError
+from lm.evaluation import exact
+from lm.evaluation.evaluator import between
+from lm.evaluation.scorer import Scorer, Window
 from lm.inference import sampling
-from lm.inference.evaluation import between
-from lm.inference.scorer import Scorer, Window
-from lm.model import exact
 from lm.model.decoding import step
 from lm.model.ops import Weights, compiled
 from lm.model.weights import shapes
 from lm.runtime import exact_float32, tf
+from lm.spec.layout import layout
+from lm.text.tokenizer import UNK, Ids, Tokenizer
 
 BATCH_TOKENS = 100_000
 """Lines are read until they hold this many tokens, then batched by length and scored."""

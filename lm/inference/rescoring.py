@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lm.config.groups import Score
-from lm.corpus.text import text_value
+from lm.corpus.reading import text_value
 from lm.errors import UserError
 from lm.inference.model import LanguageModel
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lm.corpus.tokenizer import Tokenizer
 from lm.inference.model import LineScore, TokenScore
+from lm.text.tokenizer import Tokenizer
 
 # A cell is one field on one line, whatever the token holds.
 ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\r": "\\r", "\n": "\\n", '"': '\\"'})

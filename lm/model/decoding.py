@@ -1,6 +1,6 @@
 """`step(ids, state) -> (log_probs, state)`: the one function that decoders call and exports hold."""
 
-from lm.model.exact import log_probs
+from lm.evaluation.exact import log_probs
 from lm.model.network import Network
 from lm.model.ops import Weights
 from lm.runtime import tf

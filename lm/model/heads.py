@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lm.corpus.layout import Band, Layout, round_up
 from lm.model.ops import Weights, barrier, compiled, f32, scan, scatter_sum, transposed_times
 from lm.runtime import tf
+from lm.spec.layout import Band, Layout, round_up
 
 MAX_LOGITS = 1 << 25
 """The most logits that a head holds at once, unless MIN_CHUNK tokens need more."""

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lm.config import Config
-from lm.corpus.layout import Layout
-from lm.model import cudnn
+from lm.kernels import cudnn
+from lm.kernels.fused import LayerState, Loop
 from lm.model.cells import Cell
 from lm.model.dropout import Noise, activation_mask, drop, drop_weights, drop_words
-from lm.model.loop import LayerState, Loop
 from lm.model.ops import Weights, dense, f32, lookup, stage
 from lm.runtime import tf
+from lm.spec.layout import Layout
 
 DTYPES = {"float32": tf.float32, "mixed": tf.float16, "mixed_bfloat16": tf.bfloat16}
 State = list[LayerState]

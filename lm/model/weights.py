@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config.groups import Model
-from lm.corpus.layout import Layout, output_width
+from lm.spec.layout import Layout, output_width
 
 HostWeights = dict[str, NDArray[np.float32]]
 ROW_WEIGHTS = ("input/table", "output/table", "output/bias")

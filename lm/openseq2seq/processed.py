@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.corpus import text
+from lm.corpus import reading
 from lm.corpus.prepare import cached
 from lm.corpus.sources import SPLITS
 from lm.corpus.store import Corpus, Size, Writer
-from lm.corpus.tokenizer import EOS, UNK, Ids, Tokenizer
 from lm.errors import UserError
 from lm.places import data_folder
 from lm.storage import digest
+from lm.text.tokenizer import EOS, UNK, Ids, Tokenizer
 
 REPLACEMENTS = (("@-@", "-"), ("-", " - "), ("etc .", "etc."), ("n 't", " n't"))
 
@@ -27,7 +27,9 @@ def read_vocabulary(folder: Path) -> list[str]:
     """`<unk>` may be listed twice. Our tokenizer then uses the later id, as OpenSeq2Seq does."""
     path, words = folder / "vocab.txt", []
     with path.open("rb") as stream:
-        for number, line in enumerate(text.in_lines(text.decoded(stream, str(path), "utf-8")), 1):
+        for number, line in enumerate(
+            reading.in_lines(reading.decoded(stream, str(path), "utf-8")), 1
+        ):
             fields = line.split("\t")
             if len(fields) == 3 and fields[0] == str(number - 1):
                 words.append(fields[1])
@@ -41,7 +43,7 @@ def read_vocabulary(folder: Path) -> list[str]:
 
 def _ids(path: Path, word_bytes: Ids, size: Size) -> Iterator[Ids]:
     with path.open("rb") as stream:
-        for block in text.in_blocks(text.decoded(stream, str(path), "utf-8")):
+        for block in reading.in_blocks(reading.decoded(stream, str(path), "utf-8")):
             try:
                 ids = np.array(block.split(), np.uint32)
                 size.bytes += int(word_bytes[ids].sum())

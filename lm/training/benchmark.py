@@ -5,10 +5,10 @@ from typing import Any
 from lm.config import Config
 from lm.corpus.store import Corpus
 from lm.distribute.start import start
+from lm.optim.schedule import learning_rate
 from lm.training import summary
 from lm.training.feed import feed
 from lm.training.meter import Meter
-from lm.training.schedule import learning_rate
 from lm.training.trainer import Trainer
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lm.corpus.batches import SHARED, Batches, HostBatch
+from lm.batches.builder import SHARED, Batches, HostBatch
 from lm.distribute.replicas import Replicas
 from lm.model.ops import Weights
 from lm.runtime import tf

@@ -10,11 +10,11 @@ from lm.distribute.replicas import Replicas
 from lm.distribute.start import start
 from lm.errors import UserError
 from lm.inference.model import LanguageModel
-from lm.inference.report import write_report
 from lm.model.network import within
 from lm.runs import logs
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
+from lm.runs.report import write_report
 from lm.training import summary, transfer
 from lm.training.loop import Loop
 from lm.training.options import Options

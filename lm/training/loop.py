@@ -6,7 +6,8 @@ from typing import Any
 
 from lm import console
 from lm.errors import UserError
-from lm.inference.evaluation import Evaluator, split_text
+from lm.evaluation.evaluator import Evaluator, split_text
+from lm.optim.schedule import learning_rate
 from lm.runs.checkpoints import Checkpoint
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import perplexity
@@ -14,7 +15,6 @@ from lm.training.feed import feed
 from lm.training.meter import Meter
 from lm.training.progress import Progress
 from lm.training.recorder import Recorder
-from lm.training.schedule import learning_rate
 from lm.training.stopping import Stopper
 from lm.training.trainer import Trainer
 

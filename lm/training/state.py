@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from lm.config import Config
-from lm.corpus.layout import Layout
 from lm.errors import UserError
 from lm.model.network import within
 from lm.model.ops import Weights
 from lm.model.weights import ROW_WEIGHTS, HostWeights
+from lm.optim import lazy, loss_scale, rules
 from lm.runs.checkpoints import Arrays
 from lm.runtime import tf
-from lm.training import lazy, loss_scale, optimizers
+from lm.spec.layout import Layout
 
 COUNTS = ("updates", "skipped", "skipped_in_a_row", "averaged")
 LOG = ("loss_sum", "steps", "grad_norm")
@@ -43,13 +43,13 @@ class TrainState:
         self.vocab_size = layout.vocab_size
         self.trained = _trained(config, list(weights))
         averages = config.averaging.kind != "none"
-        decays = optimizers.weight_decay(config.optimizer) > 0
+        decays = rules.weight_decay(config.optimizer) > 0
         self.lazy = bool(layout.num_sampled) and (averages or decays)
         self.differs_from_model = averages or self.lazy
 
         first: dict[str, Any] = {f"weights/{name}": value for name, value in weights.items()}
         for name in self.trained:
-            for slot in optimizers.slot_names(config.optimizer, name):
+            for slot in rules.slot_names(config.optimizer, name):
                 first[f"{slot}/{name}"] = tf.TensorShape(weights[name].shape)
             if averages:
                 first[f"average/{name}"] = weights[name]

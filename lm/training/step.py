@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from lm.batches.builder import SHARED
 from lm.config import Config
-from lm.corpus.batches import SHARED
 from lm.distribute.replicas import Replicas
 from lm.model.dropout import Noise
 from lm.model.gradients import window_gradients
 from lm.model.network import Network, within
 from lm.model.ops import Weights, compiled, scan
+from lm.optim import loss_scale
 from lm.runtime import tf
-from lm.training import loss_scale
 from lm.training.state import TrainState
 from lm.training.update import update
 

@@ -4,9 +4,9 @@ import math
 
 from lm.console import say
 from lm.distribute import devices
-from lm.model import cudnn
+from lm.kernels import cudnn
 from lm.model.network import DTYPES, keeps_cudnn_off
-from lm.training import loss_scale
+from lm.optim import loss_scale
 from lm.training.trainer import Trainer
 
 

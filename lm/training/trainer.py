@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from lm.batches.builder import Batches
 from lm.config import Config
-from lm.corpus.batches import Batches
-from lm.corpus.layout import layout
 from lm.corpus.store import Corpus
 from lm.distribute.replicas import Replicas
 from lm.errors import UserError
 from lm.model import weights as model_weights
 from lm.model.network import DTYPES, Network
 from lm.model.ops import Weights
+from lm.optim import loss_scale
 from lm.runs.checkpoints import Arrays
 from lm.runtime import tf, use_up_notices
-from lm.training import feed, loss_scale
+from lm.spec.layout import layout
+from lm.training import feed
 from lm.training.state import TrainState
 from lm.training.step import ReplicaStep
 

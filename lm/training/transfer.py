@@ -4,12 +4,12 @@ import numpy as np
 
 from lm.config import Config
 from lm.console import say
-from lm.corpus.layout import Layout, layout
 from lm.corpus.store import Corpus
 from lm.errors import UserError
 from lm.model import weights as model_weights
 from lm.model.weights import HostWeights
 from lm.runs.folder import RunFolder
+from lm.spec.layout import Layout, layout
 
 
 def _copy_words(

@@ -7,8 +7,8 @@ from lm.config import Config
 from lm.model.network import within
 from lm.model.ops import Weights, f32
 from lm.model.weights import is_bias
+from lm.optim import lazy, loss_scale, rules
 from lm.runtime import tf
-from lm.training import lazy, loss_scale, optimizers
 from lm.training.state import TrainState
 
 
@@ -39,7 +39,7 @@ def update(
 
     unscale = settings.gradient_scale / loss_scale.current(config, scaler)
     gradients = {
-        name: optimizers.with_l2(settings, name, f32(gradient) * unscale, old[f"weights/{name}"])
+        name: rules.with_l2(settings, name, f32(gradient) * unscale, old[f"weights/{name}"])
         for name, gradient in gradients.items()
     }
     norm = tf.sqrt(sum(tf.reduce_sum(gradient * gradient) for gradient in gradients.values()))
@@ -47,7 +47,7 @@ def update(
     clip = tf.minimum(1.0, config.max_grad_norm / norm) if config.max_grad_norm else 1.0
 
     count = old["count/updates"] + 1
-    shrink = 1 - rate * optimizers.weight_decay(settings)
+    shrink = 1 - rate * rules.weight_decay(settings)
     kept, averaged = _average_decay(config, old, averaging)
     new = {
         "count/updates": count,
@@ -56,9 +56,9 @@ def update(
     }
     for name, gradient in gradients.items():
         weight = old[f"weights/{name}"]
-        gradient = optimizers.with_larc(settings.larc, gradient * clip, weight, rate)
-        slots = {slot: old[f"{slot}/{name}"] for slot in optimizers.slot_names(settings, name)}
-        direction, slots = optimizers.direction(settings, name, gradient, slots, f32(count))
+        gradient = rules.with_larc(settings.larc, gradient * clip, weight, rate)
+        slots = {slot: old[f"{slot}/{name}"] for slot in rules.slot_names(settings, name)}
+        direction, slots = rules.direction(settings, name, gradient, slots, f32(count))
         weight = (weight if is_bias(name) else weight * shrink) - rate * direction
         new |= {f"{kind}/{name}": value for kind, value in {"weights": weight, **slots}.items()}
         if f"average/{name}" in old:

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from lm import Config, UserError
-from lm.corpus import text, wikitext
+from lm.corpus import reading, wikitext
 from lm.corpus.prepare import prepare
 from tests.support import contents, free_port, web_server
 
@@ -175,7 +175,7 @@ def test_an_archive_is_never_unpacked_by_its_own_paths(tmp_path, clean):
 
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_a_single_file_is_split_whole_even_if_it_is_one_long_line(separator, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK", 64)
+    monkeypatch.setattr(reading, "BLOCK", 64)
     words = [f"é{i % 37}" for i in range(2000)]
     corpus = prepare(
         Config(data_root=write(tmp_path, {"train.txt": separator.join(words)}) / "train.txt")

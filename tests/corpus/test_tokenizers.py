@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm import Config, UserError
-from lm.corpus import text
+from lm.batches.windows import Windows
+from lm.corpus import reading
 from lm.corpus.prepare import prepare
-from lm.corpus.tokenizer import Tokenizer
-from lm.corpus.windows import Windows
+from lm.text.tokenizer import Tokenizer
 
 ODD = [
     "\u2581",
@@ -100,10 +100,10 @@ def test_an_accent_saved_apart_from_its_letter_makes_no_difference(kind, tmp_pat
 def test_blocks_lose_nothing(parts):
     whole = "".join(parts)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "BLOCK", 5)
-        blocks = list(text.in_blocks(parts))
+        patch.setattr(reading, "BLOCK", 5)
+        blocks = list(reading.in_blocks(parts))
     assert "".join(blocks) == (whole.removesuffix("\n") + "\n" if whole else "")
-    assert list(text.in_lines(parts)) == whole.splitlines()
+    assert list(reading.in_lines(parts)) == whole.splitlines()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import lm
-from lm.distribute import build_horovod
+from lm.cli import build_horovod
 from lm.runs.folder import RunFolder
 from tests.support import (
     RUN,

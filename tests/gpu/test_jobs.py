@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import lm
-from lm.training.check import write_text
+from lm.cli.check import write_text
 from tests.support import (
     ROOT,
     RUN,

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from lm.config.overrides import override
-from lm.corpus.layout import layout
 from lm.distribute.replicas import Replicas
-from lm.inference import cache, dynamic
-from lm.inference.evaluation import Evaluator, between, split_text
-from lm.inference.memory import Memory
+from lm.evaluation import cache, dynamic
+from lm.evaluation.evaluator import Evaluator, between, split_text
+from lm.evaluation.memory import Memory
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
+from lm.spec.layout import layout
 from tests import reference
 from tests.support import contents
 

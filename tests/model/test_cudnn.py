@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lm import Config, UserError
-from lm.corpus.lines import stretches
-from lm.model import cudnn
+from lm.batches.lines import stretches
+from lm.kernels import cudnn
 from lm.model.network import within
 from lm.runtime import tf
 from tests import reference

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.corpus import layout as layouts
-from lm.corpus.batches import cluster_members
-from lm.corpus.sampling import Sampler
-from lm.model import exact, heads
+from lm.batches.builder import cluster_members
+from lm.batches.negatives import Sampler
+from lm.evaluation import exact
+from lm.model import heads
 from lm.runtime import tf
+from lm.spec import layout as layouts
 from tests import reference
 from tests.reference import VOCABULARY, assert_close
 

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.corpus.batches import cluster_members
-from lm.corpus.layout import layout
+from lm.batches.builder import cluster_members
+from lm.kernels.fused import Loop
 from lm.model import decoding, dropout
 from lm.model.cells import Cell
 from lm.model.dropout import Noise
 from lm.model.gradients import window_gradients
-from lm.model.loop import Loop
 from lm.model.network import Network, within
 from lm.runtime import tf
+from lm.spec.layout import layout
 from tests import reference
 from tests.reference import VOCABULARY, assert_close
 

@@ -9,9 +9,9 @@ import pytest
 
 import lm
 from lm import resolve
-from lm.inference.evaluation import segments_of
+from lm.evaluation.evaluator import segments_of
+from lm.optim.schedule import learning_rate
 from lm.runtime import tf
-from lm.training.schedule import learning_rate
 from tests.support import RUN, contents, finish, slurm_environments, started
 
 EVERY_KEY = """

@@ -1,7 +1,7 @@
 import functools
 
+from lm.cli import check
 from lm.distribute.replicas import Replicas
-from lm.training import check
 
 SMALL = ["--model.layers=8", "--model.embedding_size=8", "--model.num_sampled=20", "--bptt=8"]
 

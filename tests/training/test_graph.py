@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import lm
-from lm.corpus.batches import Batches
-from lm.corpus.layout import layout
+from lm.batches.builder import Batches
 from lm.distribute.replicas import Replicas
-from lm.inference.scorer import Scorer
-from lm.model import exact
+from lm.evaluation import exact
+from lm.evaluation.scorer import Scorer
 from lm.runtime import tf
+from lm.spec.layout import layout
 from lm.training.trainer import Trainer
 from tests.reference import VOCABULARY, random_weights
 

@@ -5,10 +5,10 @@ import pytest
 
 from lm import Config
 from lm.config.groups import Larc, Optimizer
+from lm.optim import loss_scale, rules
+from lm.optim.schedule import learning_rate
 from lm.runtime import tf
-from lm.training import loss_scale, optimizers
 from lm.training.progress import Progress
-from lm.training.schedule import learning_rate
 
 OLD = tf.compat.v1.train
 RULES = [
@@ -31,9 +31,9 @@ RULES = [
 def test_rules_match_tensorflows_own(settings, theirs):
     settings, theirs = Optimizer(**settings), theirs()
     weight, expected = tf.zeros([4, 3]), tf.Variable(tf.zeros([4, 3]))
-    slots = {name: tf.zeros([4, 3]) for name in optimizers.slot_names(settings, "w")}
+    slots = {name: tf.zeros([4, 3]) for name in rules.slot_names(settings, "w")}
     for count, gradient in enumerate(tf.random.stateless_normal([6, 4, 3], [1, 2]), 1):
-        direction, slots = optimizers.direction(settings, "w", gradient, slots, float(count))
+        direction, slots = rules.direction(settings, "w", gradient, slots, float(count))
         weight -= 0.1 * direction
         theirs.apply_gradients([(gradient, expected)])
     np.testing.assert_allclose(weight, expected, atol=1e-5)
@@ -44,7 +44,7 @@ def test_muon_keeps_the_singular_vectors_and_evens_the_values():
         np.float32
     )
     settings = Optimizer(kind="muon", muon_scale=24**-0.5)
-    direction, _ = optimizers.direction(settings, "layer_0/kernel", gradient, {"mean": 0.0}, 1.0)
+    direction, _ = rules.direction(settings, "layer_0/kernel", gradient, {"mean": 0.0}, 1.0)
     u, values, v = np.linalg.svd(gradient, full_matrices=False)
     values /= np.linalg.norm(values)
     for _ in range(5):
@@ -56,11 +56,11 @@ def test_muon_keeps_the_singular_vectors_and_evens_the_values():
 def test_larc_and_l2():
     weight, gradient = tf.constant([3.0, 4.0]), tf.constant([0.0, 10.0])
     for mode, rate, factor in [("clip", 0.1, 0.05), ("clip", 0.001, 1), ("scale", 0.1, 0.005)]:
-        found = optimizers.with_larc(Larc(eta=0.01, mode=mode), gradient, weight, rate)
+        found = rules.with_larc(Larc(eta=0.01, mode=mode), gradient, weight, rate)
         np.testing.assert_allclose(found, gradient * factor, rtol=1e-5)
     settings = Optimizer(l2=0.5, l2_variables="output")
     for name, added in [("output/table", 1.5), ("output/bias", 0), ("layer_0/kernel", 0)]:
-        assert optimizers.with_l2(settings, name, gradient, weight)[0] == added
+        assert rules.with_l2(settings, name, gradient, weight)[0] == added
 
 
 def scales(finites, largest=1.0, **settings):

@@ -4,7 +4,7 @@ import pytest
 from lm import UserError
 from lm.corpus.prepare import prepare
 from lm.distribute.start import start
-from lm.inference.evaluation import Evaluator, split_text
+from lm.evaluation.evaluator import Evaluator, split_text
 from lm.runtime import tf
 from lm.training.feed import feed
 from lm.training.trainer import Trainer

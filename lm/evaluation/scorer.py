@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.corpus.layout import Layout
-from lm.corpus.tokenizer import Ids
-from lm.model import cudnn
-from lm.model.exact import target_log_probs
+from lm.evaluation.exact import target_log_probs
+from lm.kernels import cudnn
 from lm.model.network import Network
 from lm.model.ops import Weights, traced
 from lm.runtime import exact_float32, tf
+from lm.spec.layout import Layout
+from lm.text.tokenizer import Ids
 
 Segments = NDArray[np.int64]
 """[segments, 2]: start and stop."""

@@ -5,9 +5,9 @@ from html import escape
 from pathlib import Path
 
 from lm.config.files import as_source
-from lm.inference.charts import Series, chart
 from lm.inference.model import LanguageModel, LineScore
 from lm.runs import metrics
+from lm.runs.charts import Series, chart
 from lm.runs.folder import RunFolder
 from lm.storage import write_text
 

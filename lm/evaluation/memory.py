@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.console import say, warn
-from lm.corpus.tokenizer import Ids
-from lm.inference import cache
-from lm.inference.dynamic import DynamicEvaluation
-from lm.inference.evaluation import Evaluator, segments_of, split_text
-from lm.inference.scorer import Observer, Segments
+from lm.evaluation import cache
+from lm.evaluation.dynamic import DynamicEvaluation
+from lm.evaluation.evaluator import Evaluator, segments_of, split_text
+from lm.evaluation.scorer import Observer, Segments
 from lm.model.ops import Weights
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
 from lm.storage import read_json, write_json
+from lm.text.tokenizer import Ids
 
 FORMAT = 1
 CACHE_TUNING_TOKENS, DYNAMIC_TUNING_TOKENS = 60_000, 12_000

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.corpus.tokenizer import Ids
-from lm.inference.scorer import Window
+from lm.evaluation.scorer import Window
 from lm.model.ops import compiled, f32
 from lm.runtime import tf
+from lm.text.tokenizer import Ids
 
 
 @compiled

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm.batches.builder import Batches, cluster_members
 from lm.config import Config
-from lm.corpus.batches import Batches, cluster_members
-from lm.corpus.layout import layout
 from lm.corpus.store import Corpus
-from lm.corpus.tokenizer import Ids
-from lm.inference.scorer import Observer, Segments, Window, inputs_for
-from lm.model import cudnn
+from lm.evaluation.scorer import Observer, Segments, Window, inputs_for
+from lm.kernels import cudnn
 from lm.model.gradients import window_gradients
 from lm.model.network import Network, State
 from lm.model.ops import Weights, compiled
 from lm.runtime import tf
+from lm.spec.layout import layout
+from lm.text.tokenizer import Ids
 
 EPSILON = 0.01
 """Added to each root mean square, as a share of their mean."""

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm.batches.lines import stretches
+from lm.batches.negatives import Sampler
+from lm.batches.windows import STEP_DRAWS, Windows
 from lm.config import Config
-from lm.corpus.layout import Layout, round_up
-from lm.corpus.lines import stretches
-from lm.corpus.sampling import Sampler
-from lm.corpus.tokenizer import Ids
-from lm.corpus.windows import STEP_DRAWS, Windows
+from lm.spec.layout import Layout, round_up
+from lm.text.tokenizer import Ids
 
 HostBatch = dict[str, NDArray[Any]]
 SHARED = ("key", "carry", "block", "negative_slots", "log_chances")

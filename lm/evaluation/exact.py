@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.corpus.layout import Band, Layout
 from lm.model.heads import bias_of
 from lm.model.ops import Weights, compiled, traced
 from lm.runtime import tf
+from lm.spec.layout import Band, Layout
 
 TOKEN_BLOCKS = (1024, 128)
 """Tokens are taken in the larger size while enough are left, so two shapes are compiled."""

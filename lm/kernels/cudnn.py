@@ -6,8 +6,8 @@ import numpy as np
 
 from lm.config.groups import Model
 from lm.errors import UserError
+from lm.kernels.fused import LayerState
 from lm.model.cells import Cell
-from lm.model.loop import LayerState
 from lm.model.ops import Weights, f32
 from lm.runtime import tf
 

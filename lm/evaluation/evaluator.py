@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from lm import console
 from lm.config import Config
-from lm.corpus.layout import Layout
 from lm.corpus.store import Corpus, Size
-from lm.corpus.tokenizer import Ids
 from lm.distribute.replicas import Replicas
-from lm.inference.scorer import Observer, Scorer, Segments, Window
+from lm.evaluation.scorer import Observer, Scorer, Segments, Window
 from lm.model.ops import Weights
 from lm.runs.metrics import perplexity
 from lm.runtime import tf
+from lm.spec.layout import Layout
+from lm.text.tokenizer import Ids
 
 MIN_STREAM = 256
 """A short text is read in fewer streams, so that each has at least this many tokens."""

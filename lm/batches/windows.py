@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.corpus.tokenizer import Ids
 from lm.errors import UserError
+from lm.text.tokenizer import Ids
 
 EPOCH_DRAWS, STEP_DRAWS = 1, 2
 # AWD-LSTM draws lengths from a normal curve around bptt, and around half of it one time in 20.

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from lm.config import Config
-from lm.corpus.layout import layout
 from lm.corpus.prepare import encode
 from lm.corpus.store import Size
 from lm.distribute.start import start
 from lm.errors import UserError
-from lm.inference.evaluation import Evaluator, Text, split_text
-from lm.inference.memory import Memory
+from lm.evaluation.evaluator import Evaluator, Text, split_text
+from lm.evaluation.memory import Memory
 from lm.inference.model import check_fits
 from lm.runs import metrics
 from lm.runs.folder import RunFolder
 from lm.runtime import exact_float32, tf
+from lm.spec.layout import layout
 
 
 def evaluate_run(

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.console import say, warn
-from lm.corpus.layout import layout
-from lm.corpus.tokenizer import UNK
 from lm.errors import UserError
-from lm.inference.formats import FORMATS, Step
+from lm.export.formats import FORMATS, Step
 from lm.inference.model import LanguageModel
 from lm.model import decoding
 from lm.model.network import Network
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
+from lm.spec.layout import layout
 from lm.storage import write_json
+from lm.text.tokenizer import UNK
 
 FORMAT = 1
 CHECK_ROWS, CHECK_STEPS = 8, 128

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.corpus import pieces
 from lm.storage import digest, read_json, write_json
+from lm.text import pieces
 
 FORMAT = 1
 EOS = "<eos>"

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from lm.corpus.sources import File, reading
+from lm.corpus.sources import File, errors_named
 from lm.errors import UserError
 
 BLOCK = 1 << 18
@@ -161,7 +161,11 @@ def decompressed(stream: IO[bytes], name: str) -> Iterator[tuple[IO[bytes], str]
 
 
 def read_pieces(file: File, encoding: str, field: str) -> Iterator[str]:
-    with reading(file.name), file.open() as raw, decompressed(raw, file.name) as (stream, suffix):
+    with (
+        errors_named(file.name),
+        file.open() as raw,
+        decompressed(raw, file.name) as (stream, suffix),
+    ):
         if suffix in NOT_PLAIN_TEXT:
             raise UserError(
                 f"{file.name}: {suffix} files are not read. Save the text as plain text, JSON "

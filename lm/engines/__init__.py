@@ -1,0 +1,1 @@
+"""What computes a `LanguageModel`'s probabilities: each is an `inference.engine.Engine`."""

@@ -1,0 +1,1 @@
+"""Exact log-probabilities of a text, with or without memory at test time."""

@@ -1,0 +1,1 @@
+"""A model's one-token step, written for other runtimes."""

@@ -1,0 +1,1 @@
+"""How the model's maths is run on a device. `plan` chooses, and the model never asks."""

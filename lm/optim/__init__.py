@@ -1,0 +1,1 @@
+"""Update rules, loss scales, averaging and schedules, as pure functions."""

@@ -1,0 +1,1 @@
+"""Which weights a model has, with their shapes, roles and first values."""
