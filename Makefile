@@ -41,6 +41,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 horovod: .venv/installed
 	$(BIN)/lstm-lm-horovod

@@ -3,7 +3,6 @@
 python -m benchmarks.host [DATA_ROOT of WikiText-103]
 """
 
-import math
 import sys
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from benchmarks.common import seconds
 from lm.corpus.prepare import prepare
 from lm.distribute.replicas import Replicas
 from lm.training.feed import feed
+from lm.training.meter import bytes_exchanged
 from lm.training.trainer import Trainer
 
 config = lm.load_config("lstm-wkt103-mixed", {"data_root": [*sys.argv[1:], "wikitext-103"][0]})
@@ -20,21 +20,20 @@ epoch = trainer.steps_per_epoch
 
 for name, local in [("all 8 replicas in one process", range(8)), ("one rank of 8", range(1))]:
     steps = feed(
-        trainer.batches,
+        trainer.builder,
         SimpleNamespace(local=local, devices=["/CPU:0"] * len(local)),
         range(0, epoch),
     )
     next(steps)
     taken = seconds(lambda steps=steps: sum(1 for _ in steps))
-    print(f"Through tf.data, for {name}: {taken / (epoch - 1) * 1e3:.1f} ms a step")
+    print(f"For {name}: {taken / (epoch - 1) * 1e3:.1f} ms a step")
 
-batches = [batch for (batch,) in feed(trainer.batches, trainer.replicas, range(0, epoch))]
-print(
-    f"Block sizes in an epoch of {epoch} steps: {sorted({len(batch['block']) for batch in batches})}"
-)
+batches = [batch for (batch,) in feed(trainer.builder, trainer.replicas, range(0, epoch))]
+sizes = sorted({len(batch.sample.touched) for batch in batches})
+print(f"Padded numbers of touched words in an epoch of {epoch} steps: {sizes}")
 sent, dense = (
-    max(map(trainer.bytes_exchanged, batches)),
-    4 * sum(map(math.prod, trainer.shapes.values())),
+    max(bytes_exchanged(trainer, batch) for batch in batches),
+    4 * sum(map(trainer.spec.size, trainer.spec.params)),
 )
 print(
     f"At most {sent / 1e6:.0f} MB a step, {sent / dense:.0%} of a dense all-reduce's {dense / 1e6:.0f} MB"

@@ -12,31 +12,30 @@ from benchmarks.turns import TURN_SECONDS, serve
 from lm.corpus.prepare import prepare
 from lm.distribute.start import start
 from lm.evaluation.evaluator import Evaluator, split_text
-from lm.model.weights import initial
+from lm.model.network import model_spec
 from lm.runtime import tf
-from lm.spec.layout import layout
+from lm.spec.initial import initial_params
 from lm.training.feed import feed
-from lm.training.meter import flops_per_token
 from lm.training.trainer import Trainer
 
 
 def train(config, corpus, replicas):
     trainer = Trainer(config, corpus, replicas)
-    batches = feed(trainer.batches, replicas, range(0, 10**9))
+    batches = feed(trainer.builder, replicas, range(0, 10**9))
 
     def step():
         batch = next(batches)
         trainer.step(batch, 1e-3)
-        return batch[0]["inputs"].shape[1] * trainer.rows
+        return batch[0].parts.inputs.shape[1] * trainer.global_batch
 
     seconds = 0 if replicas.processes > 1 else TURN_SECONDS  # Ranks must take equally many steps.
-    serve(step, lambda: {"flops_per_token": flops_per_token(trainer)}, seconds)
+    serve(step, lambda: {"flops_per_token": trainer.spec.flops_per_token(corpus.counts)}, seconds)
 
 
 def evaluate(config, corpus, replicas):
-    plan = layout(config.model, len(corpus.counts))
-    weights = {k: tf.constant(v) for k, v in initial(config.model, plan, corpus.counts, 0).items()}
-    evaluator = Evaluator(config, plan, corpus.tokenizer.eos, replicas)
+    spec = model_spec(config.model, len(corpus.counts))
+    weights = {k: tf.constant(v) for k, v in initial_params(spec, corpus.counts, 0).items()}
+    evaluator = Evaluator(config, spec, corpus.tokenizer.eos, replicas)
     text = split_text(corpus, "valid", config)
     loaded = psutil.Process().memory_info().rss / 2**30
     serve(

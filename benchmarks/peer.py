@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from benchmarks.common import config_of
 from benchmarks.turns import serve
-from lm.batches.builder import Batches
+from lm.batches.builder import BatchBuilder
 from lm.corpus.prepare import prepare
 from lm.spec.layout import layout
 
@@ -77,11 +77,11 @@ class Peer(nn.Module):
         return self.projection(x).flatten(0, 1)
 
     def sampled_loss(self, batch):
-        block = batch["block"] % self.layout.vocab_size
+        block = batch["touched"] % self.layout.vocab_size
         rows = functional.embedding(block, self.table, sparse=True)
         bias = functional.embedding(block, self.bias, sparse=True)[:, 0]
-        hidden = self.hidden(functional.embedding(batch["input_slots"][0], rows))
-        targets, negatives = batch["target_slots"].flatten(), batch["negative_slots"]
+        hidden = self.hidden(functional.embedding(batch["touched_inputs"][0], rows))
+        targets, negatives = batch["targets"].flatten(), batch["negatives"]
         own = (hidden * functional.embedding(targets, rows)).sum(1) + bias[targets]
         logits = functional.linear(
             hidden, functional.embedding(negatives, rows), bias[negatives] - batch["log_chances"]
@@ -126,19 +126,24 @@ def training_step(model, config):
     return step
 
 
+def tensors(batch):
+    arrays = batch.parts._asdict() | (batch.sample._asdict() if batch.sample else {})
+    return {name: torch.tensor(x) for name, x in arrays.items() if hasattr(x, "shape")}
+
+
 def main(allocator, mode, name, *flags):
     if allocator == "tuned":
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
     config = config_of(name, flags)
     corpus = prepare(config)
-    model = Peer(config, layout(config.model, len(corpus.counts))).train(mode == "train")
-    batches = Batches(corpus.ids("train"), corpus.counts, model.layout, 1, config)
+    model = Peer(
+        config, layout(config.model, len(corpus.counts), config.model.embedding_size)
+    ).train(mode == "train")
+    batches = BatchBuilder(config, model.layout, corpus.ids("train"), corpus.counts, 0, 1)
     run = training_step(model, config) if model.training else torch.inference_mode()(model)
     # Made beforehand, so the peer pays nothing for its input.
-    ready = itertools.cycle(
-        [{k: torch.tensor(v) for k, v in batches.at(i, [0])[0].items()} for i in range(500)]
-    )
+    ready = itertools.cycle([tensors(batches.at(i, [0])[0]) for i in range(500)])
 
     def step():
         batch = next(ready)

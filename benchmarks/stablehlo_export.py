@@ -5,79 +5,77 @@
 `stablehlo_run` then checks and times them with JAX.
 """
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import lm
-from lm.kernels.fused import Loop
+from lm.kernels.fused import FusedLSTM
+from lm.kernels.heads import WholeInXla
 from lm.model import heads
+from lm.model.network import Masks, model_spec
 from lm.model.ops import compiled, f32
+from lm.optim import loss_scale
 from lm.runtime import tf
 from lm.spec.layout import Band
-from lm.training.update import update
+from lm.spec.params import matrix
+from lm.training.state import Controls, Counters, Log, TrainState
+from lm.training.update import apply_update
 
 WIDTH, UNITS, WORDS, NEGATIVES, BLOCK = 320, 1024, 267_735, 8192, 26_624
 CLUSTER_WORDS, CLUSTER_WIDTH = 80_000, 80
 CONFIG = lm.load_config("lstm-wkt103-mixed", {"loss_scaling": 1})
+SPEC = model_spec(CONFIG.model, WORDS)
 
 
-def _tokens(x, dtype):
-    return {
-        "hidden": tf.cast(x["hidden"], dtype),
-        "targets": x["targets"],
-        "weights": tf.ones(x["targets"].shape),
-    }
-
-
-def _table(x, suffix=""):
-    return {
-        f"output/{name}{suffix}": x[name] for name in ("table", "bias", "projection") if name in x
-    }
-
-
-def _outputs(result, suffix=""):
-    return [result.losses, f32(result.d_hidden), result.gradients[f"output/table{suffix}"]]
+def _head(function, band, x, dtype, *more):
+    params = {getattr(band, name): x[name] for name in ("table", "bias", "projection") if name in x}
+    tokens = heads.base.Tokens(
+        tf.cast(x["hidden"], dtype), x["targets"], tf.ones(x["targets"].shape)
+    )
+    result = function(WholeInXla(), band, params, tokens, *more)
+    return [result.losses, f32(result.d_hidden), result.gradients[band.table]]
 
 
 def sampled(x, dtype):
-    return _outputs(
-        heads.sampled(_tokens(x, dtype), _table(x), tf.range(NEGATIVES), x["log_chances"])
+    return _head(
+        heads.sampled.sampled, SPEC.layout.bands[0], x, dtype, tf.range(NEGATIVES), x["log_chances"]
     )
 
 
 def full(x, dtype):
-    return _outputs(heads.full(_tokens(x, dtype), _table(x)))
+    return _head(heads.full.softmax, SPEC.layout.bands[0], x, dtype)
 
 
 def cluster(x, dtype):
-    members = tf.range(x["targets"].shape[0])
-    band = Band(0, CLUSTER_WORDS, CLUSTER_WIDTH, "_2")
-    return _outputs(heads.cluster(_tokens(x, dtype), _table(x, "_2"), members, band), "_2")
+    band, members = Band(2, 0, CLUSTER_WORDS, CLUSTER_WIDTH), tf.range(x["targets"].shape[0])
+    return _head(heads.adaptive.cluster, band, x, dtype, members)
 
 
 def recurrence(x, dtype):
     weights = {name: x[name] for name in ("kernel", "recurrent", "bias")}
     with tf.GradientTape() as tape:
         tape.watch(weights)
-        zeros = tf.zeros([x["x"].shape[1], UNITS])
-        y, _ = Loop(CONFIG.model)(tf.cast(x["x"], dtype), weights, (zeros, zeros), {})
+        state = (tf.zeros([x["x"].shape[1], UNITS]),) * 2
+        y, _ = FusedLSTM(lambda *_: False)(
+            SPEC.layers[1], weights, tf.cast(x["x"], dtype), state, Masks()
+        )
     return [f32(y), *tape.gradient(y, [x["kernel"], x["recurrent"]], tf.cast(x["dy"], dtype))]
 
 
 def adam(x, _dtype):
-    values = {"weights/w": x["weight"], "mean/w": x["mean"], "square/w": x["root"] ** 2}
-    values |= {
-        f"count/{name}": tf.zeros([], tf.int64)
-        for name in ("updates", "averaged", "skipped", "skipped_in_a_row")
-    }
-    values |= {
-        f"log/{name}": tf.zeros([], tf.float64) for name in ("loss_sum", "steps", "grad_norm")
-    }
-    no_variables = SimpleNamespace(variables={}, by_row=[], lazy=False)
-    new = update(CONFIG, no_variables, values, {"w": x["gradient"]}, tf.ones([]), 0.01, 0.0)
-    return [new["weights/w"], new["mean/w"], new["square/w"]]
+    spec = dataclasses.replace(SPEC, params={"w": matrix("w", 1, 1)})
+    moments = {"w": {"mean": x["mean"], "square": x["root"] ** 2}}
+    counters, log = (
+        Counters(*tf.unstack(tf.zeros(4, tf.int64))),
+        Log(*tf.unstack(tf.zeros(3, tf.float64))),
+    )
+    state = TrainState(
+        {"w": x["weight"]}, moments, {}, None, (), loss_scale.initial(CONFIG), counters, log
+    )
+    new = apply_update(CONFIG, spec, state, {"w": x["gradient"]}, tf.ones([]), Controls(0.01, 0.0))
+    return [new.params["w"], new.moments["w"]["mean"], new.moments["w"]["square"]]
 
 
 def _stablehlo(piece, inputs, dtype):

@@ -29,7 +29,9 @@ for plane in space.planes:
                 plane.event_metadata[event.metadata_id].name,
                 line.timestamp_ns * 1000 + event.offset_ps,
             )
-            steps += event.duration_ps * name.startswith("EagerLocalExecute: __inference_step")
+            steps += event.duration_ps * name.startswith(
+                "EagerLocalExecute: __inference__on_replicas"
+            )
             if kind := next(
                 (kind for kind, pattern in KINDS.items() if re.search(pattern, name)), None
             ):

@@ -12,8 +12,8 @@ import numpy as np
 
 import lm
 from benchmarks.common import seconds
+from lm.batches.segments import segments_of
 from lm.config.groups import Score
-from lm.evaluation.evaluator import segments_of
 from lm.inference import rescoring
 from lm.runs.folder import RunFolder
 
@@ -30,7 +30,7 @@ ids = np.array(model.encode("\n".join(sentences[:2000]) + "\n"))
 streams = segments_of(ids, model.config, model.eos_id)
 both = [
     lambda: model.score(sentences[:2000]),
-    lambda: model._scorer.log_probs(model._weights, ids, streams),
+    lambda: model._engine.score(ids, streams, False),
 ]
 scoring, evaluation = [seconds(run) for _ in range(2) for run in both][2:]
 print(f"Scoring {len(ids) / scoring:,.0f} tokens/s: {evaluation / scoring:.0%} of evaluation's")

@@ -1,13 +1,9 @@
 """Train LSTM language models, and use them. TensorFlow is imported only when it is needed."""
 
-from typing import TYPE_CHECKING, Any
-
 from lm.api import load, load_config, train
 from lm.config import Config
 from lm.errors import UserError
-
-if TYPE_CHECKING:
-    from lm.inference.model import LanguageModel, LineScore, TokenScore
+from lm.inference.model import LanguageModel, LineScore, TokenScore
 
 __all__ = [
     "Config",
@@ -19,11 +15,3 @@ __all__ = [
     "load_config",
     "train",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'lm' has no attribute '{name}'")
-    from lm.inference import model
-
-    return getattr(model, name)

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from lm.config import Config
 from lm.config.overrides import flatten
-
-if TYPE_CHECKING:
-    from lm.inference.model import LanguageModel
+from lm.inference.model import LanguageModel
 
 
 def load_config(file: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -37,7 +35,7 @@ def train(
 
 def load(
     run: str | Path, *, best: bool | None = None, device: Literal["auto", "gpu", "cpu"] = "auto"
-) -> "LanguageModel":
+) -> LanguageModel:
     """Open a run folder's model: its best checkpoint or its latest, by default as its config says."""
     from lm import resolve
 

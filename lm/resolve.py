@@ -2,53 +2,24 @@
 takes. The command line and the Python API both come through here, and TensorFlow is imported only
 once the cheap checks have passed."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lm.config import Config, files
+from lm.config import Config, files, merge
+from lm.config.merge import Changes
 from lm.config.overrides import FIELDS, flatten, override
 from lm.console import say
 from lm.corpus.prepare import prepare
 from lm.corpus.store import Corpus
 from lm.distribute import launch
 from lm.errors import UserError
+from lm.inference.model import LanguageModel
 from lm.openseq2seq import config as old_config
 from lm.openseq2seq import processed as old_processed
 from lm.openseq2seq import run as old_run
-from lm.runs.folder import HARDWARE, RunFolder
+from lm.runs.folder import RunFolder
 from lm.training.options import Options
 from lm.training.stopping import Stopper
-
-if TYPE_CHECKING:
-    from lm.inference.model import LanguageModel
-
-Changes = Mapping[str, Any]
-# What a config file may say about a run that is already trained. The rest comes from the run.
-USE_SETTINGS = (
-    *HARDWARE,
-    "restore_best_checkpoint",
-    "eval_batch_size_per_gpu",
-    "encoding",
-    "eval.",
-    "generate.",
-    "score.",
-    "export.",
-    "cluster.",
-)
-# What belongs to one run, and is not passed on to a run that starts from its weights.
-NOT_INHERITED = (
-    "logdir",
-    "data_root",
-    "processed_data_folder",
-    "encoding",
-    "max_minutes",
-    "data.train",
-    "data.valid",
-    "data.test",
-    "data.text_field",
-    "optimizer.freeze",
-)
 
 
 def _from_file(file: str | Path, changes: Changes, mode: str) -> tuple[Config, set[str]]:
@@ -68,12 +39,11 @@ def training_config(file: str | Path | None, changes: Changes, mode: str) -> Con
     """Without a file, the settings are those of the run in logdir, else load_model's."""
     if file:
         return _from_file(file, changes, mode)[0]
-    given = override(Config(), {k: v for k, v in changes.items() if "." not in k})
+    given = merge.top_level(changes)
     if given.logdir and RunFolder(given.logdir).exists():
         return override(RunFolder(given.logdir).config, changes)
     if given.load_model:
-        defaults = {name: FIELDS[name].default for name in NOT_INHERITED}
-        return override(override(_own_folder(given.load_model, given).config, defaults), changes)
+        return override(merge.inherited(_own_folder(given.load_model, given).config), changes)
     if not (given.data_root or given.processed_data_folder):
         raise UserError(
             "Give --config_file, as in --config_file=quickstart. --help lists all settings."
@@ -124,20 +94,11 @@ def train(config: Config, options: Options) -> dict[str, Any]:
 
 def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[Config, RunFolder]:
     """The run in logdir, and its own config under the file's and the flags' settings for using it."""
-    if file:
-        given, in_file = _from_file(file, changes, mode)
-    else:
-        given, in_file = (
-            override(Config(), {k: v for k, v in changes.items() if "." not in k}),
-            set(),
-        )
+    given, in_file = _from_file(file, changes, mode) if file else (merge.top_level(changes), set())
     run = _own_folder(given.logdir or "", given)
     if "data_root" in changes and given.data_root != run.config.data_root:
         say("data_root has no effect on a trained run, which holds its own splits; see --input.")
-    values = flatten(given.model_dump())
-    config = override(
-        run.config, {name: values[name] for name in in_file if name.startswith(USE_SETTINGS)}
-    )
+    config = merge.for_use(run.config, given, in_file)
     if old_run.is_old(Path(given.logdir or "")) and not config.export.folder:
         config = override(
             config, {"export.folder": f"{Path(str(given.logdir)).resolve().name}-export"}
@@ -145,11 +106,10 @@ def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[C
     return override(config, {k: v for k, v in changes.items() if k in FIELDS or not file}), run
 
 
-def model(config: Config, run: RunFolder) -> "LanguageModel":
-    weights = run.checkpoints.read_model(config.restore_best_checkpoint).arrays
+def model(config: Config, run: RunFolder) -> LanguageModel:
+    weights = run.checkpoints.read_model(config.restore_best_checkpoint).weights
     from lm.distribute import devices
-    from lm.inference.model import LanguageModel
+    from lm.engines.tensorflow import TensorFlowEngine
 
-    return LanguageModel(
-        config, run.corpus.tokenizer, weights, devices.for_local_rank(config, 0)[0]
-    )
+    tokenizer, device = run.corpus.tokenizer, devices.for_local_rank(config, 0)[0]
+    return LanguageModel(config, tokenizer, TensorFlowEngine(config, tokenizer, weights, device))

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -43,6 +44,14 @@ def corpora():
     if not os.environ.get("LSTM_LM_CORPORA"):
         pytest.skip("set LSTM_LM_CORPORA to a folder of real corpora")
     return Path(os.environ["LSTM_LM_CORPORA"])
+
+
+@pytest.fixture(scope="session")
+def zipfian():
+    """Stands in for a prepared corpus with WikiText-103's vocabulary."""
+    counts = (1e7 / np.arange(1, 267_736)).astype(np.int64)
+    ids = np.random.default_rng(0).choice(len(counts), 3_000_000, p=counts / counts.sum())
+    return SimpleNamespace(counts=counts, ids=lambda split: ids, tokenizer=SimpleNamespace(eos=0))
 
 
 @pytest.fixture(scope="session")

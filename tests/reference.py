@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from lm.model import weights as model_weights
+from lm.model.network import model_spec
 from lm.runtime import tf
-from lm.spec.layout import layout
 
 VOCABULARY = 57
 
 
 def random_weights(model, vocabulary=VOCABULARY):
     random = np.random.default_rng(1)
-    shapes = model_weights.shapes(model, layout(model, vocabulary))
+    shapes = {name: param.shape for name, param in model_spec(model, vocabulary).params.items()}
     return {
         k: tf.constant(random.uniform(-0.5, 0.5, v) + ("gain" in k), tf.float32)
         for k, v in shapes.items()
@@ -22,7 +21,23 @@ def doubled(weights):
     return {name: tf.Variable(tf.cast(value, tf.float64)) for name, value in weights.items()}
 
 
-def cell(model, w, x, h, c, candidate_mask=1.0):
+def within(weights, scope):
+    return {k.partition("/")[2]: v for k, v in weights.items() if k.startswith(f"{scope}/")}
+
+
+def random_state(model, rows, scale=1):
+    random = np.random.default_rng(2)
+    return tuple(
+        tuple(
+            tf.constant(scale * random.normal(size=(rows, n)), tf.float32)
+            for _, n in layer.state_sizes
+        )
+        for layer in model_spec(model, VOCABULARY).layers
+    )
+
+
+def cell(model, w, x, state, candidate_mask=1.0):
+    h, c = state
     for turn in range(model.mogrifier_rounds if model.cell == "mogrifier" else 0):
         matrix = w[f"down_{turn}"] @ w[f"up_{turn}"]
         if turn % 2 == 0:
@@ -68,16 +83,15 @@ def network(model, w, ids, state=None, keep=None):
         tf.one_hot(ids, len(input_table(w)), dtype=tf.float64) @ input_table(w) * model.input_scale
     )
     final = []
-    for number, units in enumerate(model.layers):
-        layer = {k.partition("/")[2]: v for k, v in w.items() if k.startswith(f"layer_{number}/")}
-        zeros = np.zeros((ids.shape[1], units))
-        h, c = (tf.cast(part, tf.float64) for part in (state[number] if state else (zeros, zeros)))
+    for number, parts in enumerate(state or random_state(model, ids.shape[1], scale=0)):
+        parts = tuple(tf.cast(part, tf.float64) for part in parts)
         for t, x in enumerate(xs):
             if keep is not None:
-                h, c = h * keep[t][:, None], c * keep[t][:, None]
-            h, c = cell(model, layer, x, h, c)
+                parts = tuple(part * keep[t][:, None] for part in parts)
+            parts = cell(model, within(w, f"layer_{number}"), x, parts)
+            h = parts[0]
             xs[t] = h + x if model.residual and x.shape == h.shape else h
-        final.append((h, c))
+        final.append(parts)
     features = tf.stack(xs)
     return (
         features @ w["projection/kernel"] if "projection/kernel" in w else features,

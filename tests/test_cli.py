@@ -1,4 +1,3 @@
-import ast
 import pickle
 import shutil
 import sys
@@ -10,7 +9,7 @@ from lm.config import files
 from lm.config.overrides import FIELDS
 from lm.corpus.prepare import prepare
 from lm.places import SHIPPED_CONFIGS
-from tests.support import ROOT, execute, write_corpus
+from tests.support import ROOT, execute, metrics
 
 WITHOUT_TENSORFLOW = """
 import sys, lm.cli
@@ -104,46 +103,25 @@ def test_configs_and_corpora_pickle(text_folder):
 def test_every_shipped_config_trains(name, command, tmp_path):
     config = lm.load_config(name)
     assert config.eval.cache_size == 0
-    text = write_corpus(tmp_path / "text", words=400)
-    flags = [
-        f"--data_root={text}",
-        "--batch_size_per_gpu=2",
-        "--bptt=4",
-        "--device=cpu",
-        "--bench_steps=3",
-    ]
-    flags += [f"--model.layers={[min(n, 64) for n in config.model.layers]}"] * (
-        max(config.model.layers) > 1200
+    (tmp_path / "text").write_text(
+        " ".join(f"w{i % 150}" for i in range(20_000)).replace(" w0 ", "\n")
     )
-    flags += ["--model.num_sampled=50", "--model.cutoffs=20,60,120"]
-    assert 0 < command(f"--config_file={name}", "--benchmark", *flags).result["loss"] < 15
-
-
-def test_imports_point_one_way():
-    above = {
-        "config": {"corpus", "model", "distribute", "runs", "inference", "training"},
-        "corpus": {"model", "distribute", "runs", "inference", "training", "runtime"},
-        "distribute": {"model", "inference", "training"},
-        "model": {"inference", "training"},
-        "runs": {"training"},
-        "inference": {"training"},
-        "training": set(),
-    }
-    for package, forbidden in above.items():
-        for path in (ROOT / "lm" / package).glob("*.py"):
-            nodes = [
-                node
-                for node in ast.walk(ast.parse(path.read_text()))
-                if isinstance(node, ast.ImportFrom)
-            ]
-            names = [
-                f"{node.module}.{alias.name}".split(".") for node in nodes for alias in node.names
-            ]
-            assert not {name[1] for name in names if name[0] == "lm"} & {
-                *forbidden,
-                "openseq2seq",
-                "resolve",
-            }, path
+    # One window, again and again, by a narrow model: only the config's own ways of learning are left.
+    flags = [
+        f"--data_root={tmp_path / 'text'}",
+        "--data.max_train_tokens=40",
+        "--data.random_offset=false",
+    ]
+    flags += ["--batch_size_per_gpu=4", "--bptt=10", "--device=cpu", "--model.embedding_size=32"]
+    flags += [
+        f"--model.layers={[min(n, 32) for n in config.model.layers]}",
+        "--schedule.warmup_steps=0",
+    ]
+    flags += ["--model.num_sampled=50", "--model.cutoffs=20,60,120", "--loss_scale.initial=1024"]
+    flags += ["--max_steps=150", "--print_loss_steps=15", f"--logdir={tmp_path / 'run'}"]
+    command(f"--config_file={name}", *flags)
+    first, *_, last = (record["loss"] for record in metrics(tmp_path / "run", "train"))
+    assert last < 0.8 * first
 
 
 def test_an_installed_package_runs_outside_the_checkout(tmp_path, monkeypatch):

@@ -9,14 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm.batches.batch import Lines
 
-def stretches(inputs: NDArray[np.int64], eos: int) -> dict[str, NDArray[Any]]:
-    """`inputs` are [A, T, B]. Stretch b begins row b, and the other stretches follow those.
 
-    keep      [A, T, B] 0 where the state is reset before the id is read
-    places    [A, T, B, 2] each token's position in its stretch, and the number of that stretch
-    lengths   [A, S] of the stretches
-    """
+def cut_at_ends(inputs: NDArray[np.int64], eos: int) -> Lines[NDArray[Any]]:
+    """`inputs` are [parts, T, B]."""
     parts, time, _ = inputs.shape
     begins = inputs == eos
     keep = (~begins).astype(np.float32)
@@ -29,8 +26,4 @@ def stretches(inputs: NDArray[np.int64], eos: int) -> dict[str, NDArray[Any]]:
     # may meet unequal lengths, so they must be unequal even in a window with no end of line.
     count = numbers.max() + 2
     lengths = [np.bincount(part.ravel(), minlength=count).clip(1) for part in numbers]
-    return {
-        "keep": keep,
-        "places": np.stack([positions, numbers], -1),
-        "lengths": np.array(lengths, np.int32),
-    }
+    return Lines(keep, np.stack([positions, numbers], -1), np.array(lengths, np.int32))

@@ -15,6 +15,7 @@ from lm.console import say
 from lm.corpus import reading
 from lm.corpus.sources import File, errors_named
 from lm.errors import EXIT_STOPPED, UserError
+from lm.inference import rescoring, score_formats
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import to_json
 from lm.training.options import Options
@@ -104,8 +105,6 @@ def _infer(flags: Flags, config: Config, run: RunFolder) -> None:
 def _score(flags: Flags, config: Config, run: RunFolder) -> None:
     nbest = config.score.format == "nbest"
     pieces = _input(flags.input, config, records=nbest)
-    from lm.inference import rescoring, score_formats
-
     if nbest:
         hypotheses = rescoring.read(reading.json_records(pieces, flags.input or "stdin"))
         chosen = rescoring.best(resolve.model(config, run), hypotheses, config.score)

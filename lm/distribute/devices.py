@@ -98,3 +98,11 @@ def describe(device: str) -> str:
         return name
     physical = tf.config.get_visible_devices("GPU")[spec.device_index]
     return f"{name} ({tf.config.experimental.get_device_details(physical).get('device_name')})"
+
+
+def peak_memory(devices: Sequence[str]) -> dict[str, float]:
+    """`peak_gpu_gib` of the fullest of these; nothing on CPUs."""
+    peaks = [
+        tf.config.experimental.get_memory_info(name)["peak"] for name in devices if "GPU" in name
+    ]
+    return {"peak_gpu_gib": max(peaks) / 2**30} if peaks else {}

@@ -107,7 +107,17 @@ class Horovod(Replicas):
         # The name must be the same on every rank, whatever each has traced.
         return self.hvd.allreduce(flat, op=self.hvd.Sum, name=f"sum_{flat.dtype.name}")
 
-    def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _on_host(self, collective: str, values: NDArray[Any], **options: Any) -> NDArray[Any]:
         with tf.device("/CPU:0"):
-            total = self.hvd.allreduce(tf.constant(values), op=self.hvd.Sum, name="host")
-        return total.numpy()
+            return getattr(self.hvd, collective)(
+                tf.constant(values), name=collective, **options
+            ).numpy()
+
+    def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._on_host("allreduce", values, op=self.hvd.Sum)
+
+    def _gather_processes(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return self._on_host("allgather", rows)
+
+    def _broadcast_words(self, words: NDArray[Any]) -> NDArray[Any]:
+        return self._on_host("broadcast", words, root_rank=0)

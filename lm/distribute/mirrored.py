@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from lm.config.groups import Cluster
@@ -75,15 +76,24 @@ class MultiWorker(_OnStrategy):
         super().__init__(self.strategy.extended.worker_devices, rank, processes)
         self._instances = itertools.count(HOST_GROUP)
 
-    def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _on_host(self, collective: Callable[..., tf.Tensor], **arguments: Any) -> NDArray[Any]:
+        group = {"group_size": self.processes, "group_key": HOST_GROUP}
         with tf.device("/CPU:0"):
-            total: NDArray[Any] = tf.raw_ops.CollectiveReduceV2(
-                input=values,
-                group_size=self.processes,
-                group_key=HOST_GROUP,
-                instance_key=next(self._instances),
-                ordering_token=[],
-                merge_op="Add",
-                final_op="Id",
-            ).numpy()
-        return total
+            return collective(**group, instance_key=next(self._instances), **arguments).numpy()
+
+    def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
+        reduce = tf.raw_ops.CollectiveReduceV2
+        return self._on_host(reduce, input=values, ordering_token=[], merge_op="Add", final_op="Id")
+
+    def _gather_processes(self, rows: NDArray[Any]) -> NDArray[Any]:
+        # TensorFlow orders a group's members in its own way, so each sends its rank as well.
+        ranks, shares = (
+            self._on_host(tf.raw_ops.CollectiveGatherV2, input=each, ordering_token=[])
+            for each in (np.array([self.rank]), rows[None])
+        )
+        return np.concatenate(shares[np.argsort(ranks)])
+
+    def _broadcast_words(self, words: NDArray[Any]) -> NDArray[Any]:
+        if self.is_chief:
+            return self._on_host(tf.raw_ops.CollectiveBcastSendV2, input=words)
+        return self._on_host(tf.raw_ops.CollectiveBcastRecvV2, shape=words.shape, T=tf.int64)

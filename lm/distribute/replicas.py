@@ -1,4 +1,5 @@
-"""The replica interface. As it stands it is one device; the backends override three methods."""
+"""The replica interface. As it stands it is one device; a backend overrides `run` and
+the four collectives."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from lm.runtime import tf
 T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
 PIECE_WORDS = 1 << 22
+"""A broadcast goes in pieces of 32 MB, so that the watchdog sees progress and no message is huge."""
 
 
 class Replicas:
@@ -40,8 +42,16 @@ class Replicas:
         return flat
 
     def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
-        """On the host: the sum over processes of int64 or float64 values."""
+        """On the host: the sum over processes of float64 values."""
         return values
+
+    def _gather_processes(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """On the host: every process's `rows`, concatenated in order of rank."""
+        return rows
+
+    def _broadcast_words(self, words: NDArray[np.int64]) -> NDArray[np.int64]:
+        """On the host: the chief's `words`. The others pass as many."""
+        return words
 
     def sum(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Within `run`: sum each tensor over all replicas, in one all-reduce for each dtype.
@@ -67,8 +77,13 @@ class Replicas:
         self.watchdog.beat()
         return self._sum_processes(np.array(values, np.float64, ndmin=1))
 
-    def _merge(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Combine arrays in which each byte is set by at most one process, bit for bit."""
+    def gather(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Every process's `rows`, concatenated in order of rank."""
+        self.watchdog.beat()
+        return self._gather_processes(rows)
+
+    def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The chief's array, of any dtype: it travels as int64, which every backend takes."""
         if self.processes == 1:
             return array
         words = np.zeros(-(-array.nbytes // 8), np.int64)
@@ -77,14 +92,8 @@ class Replicas:
         for start in range(0, len(words), PIECE_WORDS):
             self.watchdog.beat()
             piece = words[start : start + PIECE_WORDS]
-            piece[:] = self._sum_processes(piece)
+            piece[:] = self._broadcast_words(piece)
         return content
-
-    def gather(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """Every process's `rows`, concatenated in order of rank."""
-        everyone = np.zeros((self.processes, *rows.shape), rows.dtype)
-        everyone[self.rank] = rows
-        return self._merge(everyone).reshape(-1, *rows.shape[1:])
 
     def from_chief(self, function: Callable[[], Any]) -> Any:
         """Call `function` on the chief alone. All get its JSON result, or its UserError."""
@@ -97,7 +106,9 @@ class Replicas:
             except (UserError, OSError) as error:
                 message = json.dumps({"error": str(error)}).encode()
         size = int(self.total(len(message))[0])
-        reply = json.loads(self._merge(np.frombuffer(message or bytes(size), np.uint8)).tobytes())
+        reply = json.loads(
+            self._broadcast(np.frombuffer(message or bytes(size), np.uint8)).tobytes()
+        )
         if "error" in reply:
             raise UserError(reply["error"])
         return reply["result"]
@@ -106,6 +117,6 @@ class Replicas:
         """The chief's arrays."""
         kinds = self.from_chief(lambda: {k: [v.shape, v.dtype.str] for k, v in arrays.items()})
         return {
-            name: self._merge(arrays[name] if self.is_chief else np.zeros(shape, dtype))
+            name: self._broadcast(arrays[name] if self.is_chief else np.zeros(shape, dtype))
             for name, (shape, dtype) in kinds.items()
         }

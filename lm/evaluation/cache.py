@@ -59,6 +59,8 @@ class Cache:
 
 def mixed(log_probs: NDArray[Any], chances: NDArray[Any], share: float) -> NDArray[np.float64]:
     """(1 - share) x the model + share x the cache; the model alone where the cache was empty."""
-    with np.errstate(divide="ignore"):
+    with np.errstate(divide="ignore", invalid="ignore"):
         from_cache = np.log(share * np.maximum(chances, 0, dtype=np.float64))
-    return np.where(chances < 0, log_probs, np.logaddexp(np.log1p(-share) + log_probs, from_cache))
+        return np.where(
+            chances < 0, log_probs, np.logaddexp(np.log1p(-share) + log_probs, from_cache)
+        )

@@ -4,21 +4,23 @@ The rule is the paper's RMS update with an RMS prior. It works on copies of the 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.batches.builder import Batches, cluster_members
+from lm.batches.batch import Part
+from lm.batches.builder import BatchBuilder
+from lm.batches.padding import cluster_members
+from lm.batches.segments import Segments, inputs_for
 from lm.config import Config
 from lm.corpus.store import Corpus
-from lm.evaluation.scorer import Observer, Segments, Window, inputs_for
-from lm.kernels import cudnn
-from lm.model.gradients import window_gradients
-from lm.model.network import Network, State
-from lm.model.ops import Weights, compiled
+from lm.evaluation.scorer import Observer, Window
+from lm.kernels.plan import plan_for
+from lm.model.gradients import Objective, Pass
+from lm.model.network import NO_DROPOUT, Network, Output, model_spec, zero_state
+from lm.model.ops import compiled, map_leaves, traced
+from lm.model.types import Params, Scalar, State, Tensor
 from lm.runtime import tf
-from lm.spec.layout import layout
 from lm.text.tokenizer import Ids
 
 EPSILON = 0.01
@@ -27,53 +29,62 @@ STATISTICS_BATCHES, STATISTICS_ROWS = 40, 32
 
 
 class DynamicEvaluation:
-    def __init__(self, config: Config, corpus: Corpus, weights: Weights, gpu: bool) -> None:
+    def __init__(self, config: Config, corpus: Corpus, params: Params, device: str) -> None:
         softmax = "adaptive" if config.model.softmax == "adaptive" else "full"
-        model = config.model.model_copy(update={"softmax": softmax})
-        plain = Config(model=model, bptt=config.eval.dynamic_window, use_cudnn=config.use_cudnn)
-        self.window, self.eos = plain.bptt, corpus.tokenizer.eos
-        self.layout = layout(model, len(corpus.counts))
-        self.network = Network(plain, self.layout, tf.float32, gpu)
-        if self.network.uses_cudnn(None):
-            cudnn.check(weights["output/table"].device, tf.float32)
-        self.trained = dict(weights)
-        self.adapted = {name: tf.Variable(value) for name, value in weights.items()}
-        self._gradients = tf.function(self._window_gradients, autograph=False)
-        self._step = tf.function(self._score_and_learn, autograph=False)
-        self.rms = self._relative_rms(plain, corpus)
-
-    def _window_gradients(self, weights: Weights, batch: Weights, state: State, share: Any) -> Any:
-        return window_gradients(self.network, weights, list(weights), batch, state, share, None)
-
-    def _relative_rms(self, plain: Config, corpus: Corpus) -> Weights:
-        """Root mean squares of gradients on the start of the training text, over their mean."""
-        ids = np.resize(
-            corpus.ids("train"), max(len(corpus.ids("train")), STATISTICS_ROWS * self.window)
+        self.spec = model_spec(
+            config.model.model_copy(update={"softmax": softmax}), len(corpus.counts)
         )
-        config = plain.model_copy(update={"batch_size_per_gpu": STATISTICS_ROWS})
-        batches = Batches(ids, corpus.counts, self.layout, 1, config, self.eos)
-        squares = {name: tf.zeros_like(value) for name, value in self.trained.items()}
-        state = self.network.zero_state(STATISTICS_ROWS)
-        for step in range(min(STATISTICS_BATCHES, batches.windows.steps_per_epoch)):
-            batch = {k: tf.constant(v[0]) for k, v in batches.at(step, [0])[0].items() if v.ndim}
-            _, gradients, output = self._gradients(
-                self.trained, batch, state, 1 / batch["inputs"].shape.num_elements()
+        self.time, self.eos = config.eval.dynamic_window, corpus.tokenizer.eos
+        plan = plan_for(device, config, self.spec, "adapt")
+        network = Network(self.spec, plan.recurrence, plan.dtype)
+        self.objective = Objective(network, plan.head_kernel, list(params))
+        self.trained = params
+        self.adapted = {name: tf.Variable(value) for name, value in params.items()}
+        self._step = traced(self._score_and_learn)
+        self.rms = self._relative_rms(corpus)
+
+    def _pass(self, params: Params, part: Part[Tensor], state: State, token_weight: Tensor) -> Pass:
+        return self.objective(params, part, None, state, NO_DROPOUT, token_weight)
+
+    def _relative_rms(self, corpus: Corpus) -> Params:
+        """Root mean squares of gradients on the start of the training text, over their mean."""
+        tokens = STATISTICS_ROWS * self.time
+        ids = np.resize(corpus.ids("train"), max(len(corpus.ids("train")), tokens))
+        shape = Config(bptt=self.time, batch_size_per_gpu=STATISTICS_ROWS)
+        builder = BatchBuilder(shape, self.spec.layout, ids, corpus.counts, self.eos, 1)
+        squares, state = (
+            map_leaves(tf.zeros_like, self.trained),
+            zero_state(self.spec, STATISTICS_ROWS),
+        )
+        one_pass = traced(self._pass)
+        for step in range(min(STATISTICS_BATCHES, builder.windows.steps_per_epoch)):
+            part = map_leaves(lambda x: tf.constant(x[0]), builder.at(step, [0])[0].parts)
+            done = one_pass(self.trained, part, state, tf.constant(1 / tokens))
+            squares, state = (
+                map_leaves(lambda s, g: s + g * g, squares, done.gradients),
+                done.output.state,
             )
-            state = output.state
-            squares = {name: total + gradients[name] ** 2 for name, total in squares.items()}
-        roots = {name: tf.sqrt(total) for name, total in squares.items()}
+        roots = map_leaves(tf.sqrt, squares)
         mean = sum(tf.reduce_mean(root) for root in roots.values()) / len(roots)
-        return {name: root / mean for name, root in roots.items()}
+        return Params({name: root / mean for name, root in roots.items()})
 
     def _score_and_learn(
-        self, batch: Weights, state: State, real: tf.Tensor, rate: Any, decay: Any
-    ) -> Any:
-        weights = {name: value.read_value() for name, value in self.adapted.items()}
-        losses, gradients, output = self._window_gradients(
-            weights, batch, state, real / self.window
+        self, part: Part[Tensor], state: State, real: Tensor, rate: Scalar, decay: Scalar
+    ) -> tuple[Tensor, Output]:
+        done = self._pass(
+            map_leaves(tf.convert_to_tensor, self.adapted), part, state, real / self.time
         )
-        _learn(self.adapted, self.trained, self.rms, gradients, rate, decay)
-        return losses, output
+        _learn(self.adapted, self.trained, self.rms, done.gradients, rate, decay)
+        return done.losses, done.output
+
+    def _part(self, ids: Ids, positions: NDArray[np.int64]) -> Part[Tensor]:
+        targets = np.where(positions >= 0, ids[positions], 0).astype(np.int64)
+        bands = self.spec.layout.clusters
+        clusters = tuple(cluster_members(targets[None], band, self.time)[0] for band in bands)
+        inputs = inputs_for(ids, positions, self.eos)
+        return map_leaves(
+            tf.constant, Part(inputs, targets, np.zeros(1, np.int64), clusters=clusters)
+        )
 
     def log_probs(
         self, ids: Ids, segments: Segments, observers: Sequence[Observer], rate: float, decay: float
@@ -81,24 +92,16 @@ class DynamicEvaluation:
         """`segments` are read in order, one at a time, starting from the trained weights."""
         for name, variable in self.adapted.items():
             variable.assign(self.trained[name])
-        result = np.zeros(len(ids), np.float32)
+        result = np.full(len(ids), np.nan, np.float32)
         settings = tf.constant(rate, tf.float32), tf.constant(decay, tf.float32)
         for start, stop in segments:
-            state = self.network.zero_state(1)
-            for offset in range(start, stop, self.window):
-                positions = offset + np.arange(self.window)[:, None]
+            state = zero_state(self.spec, 1)
+            for offset in range(start, stop, self.time):
+                positions = offset + np.arange(self.time)[:, None]
                 real = positions < stop
                 positions[~real] = -1
-                targets = np.where(real, ids[positions], 0).astype(np.int64)
-                clusters = cluster_members(
-                    targets[None], self.layout, [self.window] * len(self.layout.clusters)
-                )
-                batch = {
-                    "inputs": inputs_for(ids, positions, self.eos),
-                    "targets": tf.constant(targets),
-                }
-                batch |= {name: tf.constant(members[0]) for name, members in clusters.items()}
-                losses, output = self._step(batch, state, tf.constant(real, tf.float32), *settings)
+                part = self._part(ids, positions)
+                losses, output = self._step(part, state, tf.constant(real, tf.float32), *settings)
                 state = output.state
                 result[positions[real]] = -losses.numpy()[real]
                 for observe in observers:
@@ -108,7 +111,12 @@ class DynamicEvaluation:
 
 @compiled
 def _learn(
-    adapted: Any, trained: Weights, rms: Weights, gradients: Weights, rate: Any, decay: Any
+    adapted: dict[str, tf.Variable],
+    trained: Params,
+    rms: Params,
+    gradients: Params,
+    rate: Scalar,
+    decay: Scalar,
 ) -> None:
     for name, variable in adapted.items():
         pull = tf.minimum(decay * rms[name], 1.0) * (trained[name] - variable)

@@ -9,19 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm import console
+from lm.batches.segments import Segments, covered, segments_of
 from lm.config import Config
 from lm.corpus.store import Corpus, Size
 from lm.distribute.replicas import Replicas
-from lm.evaluation.scorer import Observer, Scorer, Segments, Window
-from lm.model.ops import Weights
+from lm.evaluation.scorer import Observer, Scorer, Window
+from lm.model.types import Params
 from lm.runs.metrics import perplexity
 from lm.runtime import tf
-from lm.spec.layout import Layout
+from lm.spec.model import ModelSpec
 from lm.text.tokenizer import Ids
 
-MIN_STREAM = 256
-"""A short text is read in fewer streams, so that each has at least this many tokens."""
-Method = Callable[[Weights, Ids, Segments, Sequence[Observer]], NDArray[np.floating]]
+Method = Callable[[Params, Ids, Segments, Sequence[Observer]], NDArray[np.floating]]
 
 
 class Text(NamedTuple):
@@ -37,31 +36,15 @@ def split_text(corpus: Corpus, split: str, config: Config) -> Text:
     return Text(split, ids, Size(len(ids), round(whole.words * share), round(whole.bytes * share)))
 
 
-def between(cuts: Any, length: int) -> Segments:
-    edges = np.unique(np.concatenate([[0, length], cuts]).astype(np.int64))
-    return np.stack([edges[:-1], edges[1:]], 1)
-
-
-def segments_of(ids: Ids, config: Config, eos: int, in_order: bool = False) -> Segments:
-    """They follow from the config and the text alone, never from the hardware. Dynamic evaluation
-    must read `in_order`: streams side by side would let later text inform earlier text."""
-    if config.data.sentences:
-        return between(np.flatnonzero(ids == eos) + 1, len(ids))
-    if not config.eval.carry_state:  # Window k reads the ids from k x bptt on.
-        return between(np.arange(1, len(ids), config.eval.bptt or config.bptt), len(ids))
-    streams = 1 if in_order else max(1, min(config.eval.streams, len(ids) // MIN_STREAM))
-    return between(np.arange(streams) * len(ids) // streams, len(ids))
-
-
 class Evaluator:
-    def __init__(self, config: Config, layout: Layout, eos: int, replicas: Replicas) -> None:
+    def __init__(self, config: Config, spec: ModelSpec, eos: int, replicas: Replicas) -> None:
         self.config, self.replicas = config, replicas
-        self.scorer = Scorer(config, layout, eos, replicas.gpu)
+        self.scorer = Scorer(config, spec, eos, replicas.devices[0])
 
     def evaluate(
-        self, weights: Sequence[Weights], text: Text, method: Method | None = None
+        self, params: Sequence[Params], text: Text, method: Method | None = None
     ) -> dict[str, Any]:
-        """`weights` are on each local device. `method` replaces the model's plain log-probabilities."""
+        """`params` are on each local device. `method` replaces the model's plain log-probabilities."""
         replicas = self.replicas
         in_order = method is not None and self.config.eval.dynamic
         segments = segments_of(text.ids, self.config, self.scorer.eos, in_order)
@@ -74,25 +57,29 @@ class Evaluator:
             done += int((window.positions >= 0).sum()) * replicas.processes
             show(done)
 
-        def share(index: int) -> float:
+        def share(index: int) -> NDArray[np.float64]:
+            """This replica's nats and tokens."""
             own = segments[np.arange(len(segments)) % sharers == replicas.local[index]]
             with tf.device(replicas.devices[index]):
                 log_probs = (method or self.scorer.log_probs)(
-                    weights[index], text.ids, own, [observe]
+                    params[index], text.ids, own, [observe]
                 )
-            return float(log_probs.sum(dtype=np.float64))
+            scored = log_probs[covered(own, len(text.ids))]
+            return np.array([-scored.sum(dtype=np.float64), len(scored)])
 
         with (
             console.progress(f"Evaluating {text.name}", len(text.ids)) as show,
             ThreadPoolExecutor() as pool,
         ):
-            others = [pool.submit(share, index) for index in range(1, len(weights))]
-            nats = -float(replicas.total(share(0) + sum(other.result() for other in others))[0])
+            others = [pool.submit(share, index) for index in range(1, len(params))]
+            nats, tokens = replicas.total(
+                share(0) + sum(other.result() for other in others)
+            ).tolist()
         return {
             "split": text.name,
-            "loss": nats / text.size.tokens,
-            "perplexity": perplexity(nats / text.size.tokens),
-            "tokens": text.size.tokens,
+            "loss": nats / tokens,
+            "perplexity": perplexity(nats / tokens),
+            "tokens": round(tokens),
             "word_perplexity": perplexity(nats / text.size.words),
             "bits_per_byte": nats / math.log(2) / text.size.bytes,
         }

@@ -13,11 +13,11 @@ from lm.distribute.start import start
 from lm.errors import UserError
 from lm.evaluation.evaluator import Evaluator, Text, split_text
 from lm.evaluation.memory import Memory
-from lm.inference.model import check_fits
+from lm.model.network import model_spec
+from lm.model.types import Params
 from lm.runs import metrics
 from lm.runs.folder import RunFolder
 from lm.runtime import exact_float32, tf
-from lm.spec.layout import layout
 
 
 def evaluate_run(
@@ -33,20 +33,21 @@ def evaluate_run(
         if not chunks:
             raise UserError(f"{name} is empty: there is nothing to evaluate.")
         text = Text(name, np.concatenate(chunks), size)
-    progress, arrays = run.checkpoints.read_model(config.restore_best_checkpoint)
-    check_fits(config, len(tokenizer), arrays)
+    progress, weights = run.checkpoints.read_model(config.restore_best_checkpoint)
+    spec = model_spec(config.model, len(tokenizer))
+    spec.check_fits(weights)
     with start(config) as replicas, exact_float32():
-        weights = []
+        params = []
         for device in replicas.devices:
             with tf.device(device):
-                weights.append({key: tf.identity(value) for key, value in arrays.items()})
-        del arrays
-        evaluator = Evaluator(config, layout(config.model, len(tokenizer)), tokenizer.eos, replicas)
+                params.append(Params({key: tf.identity(value) for key, value in weights.items()}))
+        del weights
+        evaluator = Evaluator(config, spec, tokenizer.eos, replicas)
         method = None
         if config.eval.cache_size or config.eval.dynamic:
             with tf.device(replicas.devices[0]):
-                method = Memory(run, progress["step"], evaluator, weights[0]).log_probs
-        result = evaluator.evaluate(weights, text, method)
+                method = Memory(run, progress["step"], evaluator, params[0]).log_probs
+        result = evaluator.evaluate(params, text, method)
     if blocks is None and name == "test" and not method and replicas.is_chief:
         with suppress(OSError):  # A run folder may be read-only.
             metrics.append(run.metrics, {"step": progress["step"], **result})

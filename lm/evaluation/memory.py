@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lm.batches.segments import Segments, segments_of
 from lm.config import Config
 from lm.console import say, warn
 from lm.evaluation import cache
 from lm.evaluation.dynamic import DynamicEvaluation
-from lm.evaluation.evaluator import Evaluator, segments_of, split_text
-from lm.evaluation.scorer import Observer, Segments
-from lm.model.ops import Weights
+from lm.evaluation.evaluator import Evaluator, split_text
+from lm.evaluation.scorer import Observer
+from lm.model.types import Params
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
 from lm.storage import read_json, write_json
@@ -42,14 +43,14 @@ def _descend(loss_at: Callable[[float], float], start: float, factor: float) -> 
 
 
 class Memory:
-    def __init__(self, run: RunFolder, step: int, evaluator: Evaluator, weights: Weights) -> None:
-        self.run, self.step, self.evaluator, self.weights = run, step, evaluator, weights
+    def __init__(self, run: RunFolder, step: int, evaluator: Evaluator, params: Params) -> None:
+        self.run, self.step, self.evaluator, self.params = run, step, evaluator, params
         self.config: Config = evaluator.config
         self.values: dict[str, float] = {}
         settings = self.config.eval
         if settings.dynamic:
             self.dynamic = DynamicEvaluation(
-                self.config, run.corpus, weights, evaluator.replicas.gpu
+                self.config, run.corpus, params, evaluator.replicas.devices[0]
             )
             self._settle(
                 ("dynamic_rate", "dynamic_decay"), self._tune_dynamic, settings.dynamic_window
@@ -102,11 +103,11 @@ class Memory:
 
     def _tune_cache(self, theta: float | None, share: float | None) -> tuple[float, float]:
         ids, segments = self._validation(CACHE_TUNING_TOKENS)
-        sample = next(self.evaluator.scorer.windows(self.weights, ids, segments))
+        sample = next(self.evaluator.scorer.windows(self.params, ids, segments))
         square = float(tf.reduce_mean(tf.reduce_sum(sample.features[:, 0] ** 2, -1)))
         thetas = (RELATIVE_THETAS / max(square, 1e-12)).tolist() if theta is None else [theta]
         votes = cache.Cache(ids, self.config.eval.cache_size, thetas)
-        log_probs = self._without_cache(self.weights, ids, segments, [votes, self._beat])
+        log_probs = self._without_cache(self.params, ids, segments, [votes, self._beat])
         shares = SHARES.tolist() if share is None else [share]
         gains = {
             (theta, share): cache.mixed(log_probs, chances, share).sum()
@@ -116,20 +117,20 @@ class Memory:
         return max(gains, key=gains.__getitem__)
 
     def _without_cache(
-        self, weights: Weights, ids: Ids, segments: Segments, observers: Sequence[Observer]
+        self, params: Params, ids: Ids, segments: Segments, observers: Sequence[Observer]
     ) -> NDArray[np.floating]:
         if not self.config.eval.dynamic:
-            return self.evaluator.scorer.log_probs(weights, ids, segments, observers)
+            return self.evaluator.scorer.log_probs(params, ids, segments, observers)
         if not len(segments):  # The work of another replica.
-            return np.zeros(len(ids))
+            return np.full(len(ids), np.nan)
         rate, decay = self.values["dynamic_rate"], self.values["dynamic_decay"]
         return self.dynamic.log_probs(ids, segments, observers, rate, decay)
 
     def log_probs(
-        self, weights: Weights, ids: Ids, segments: Segments, observers: Sequence[Observer] = ()
+        self, params: Params, ids: Ids, segments: Segments, observers: Sequence[Observer] = ()
     ) -> NDArray[np.floating]:
         if not self.config.eval.cache_size:
-            return self._without_cache(weights, ids, segments, observers)
+            return self._without_cache(params, ids, segments, observers)
         votes = cache.Cache(ids, self.config.eval.cache_size, [self.values["cache_theta"]])
-        log_probs = self._without_cache(weights, ids, segments, [votes, *observers])
+        log_probs = self._without_cache(params, ids, segments, [votes, *observers])
         return cache.mixed(log_probs, votes.chances[0], self.values["cache_lambda"])

@@ -1,44 +1,38 @@
-"""Exact log-probabilities for the tokens of a text, read as segments.
-
-A segment is a range of the ids. It starts from a zero state, with the token before it as context
-(end-of-line before the first). Streams, lines and reset windows are all segments.
-"""
+"""Exact log-probabilities for the tokens of a text, read as segments side by side."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lm.batches.segments import Segments, inputs_for
 from lm.config import Config
 from lm.evaluation.exact import target_log_probs
-from lm.kernels import cudnn
-from lm.model.network import Network
-from lm.model.ops import Weights, traced
+from lm.kernels.plan import Plan, plan_for
+from lm.model.network import Network, Output, zero_state
+from lm.model.ops import traced
+from lm.model.types import Activations, Params
 from lm.runtime import exact_float32, tf
-from lm.spec.layout import Layout
+from lm.spec.model import ModelSpec
 from lm.text.tokenizer import Ids
 
-Segments = NDArray[np.int64]
-"""[segments, 2]: start and stop."""
 SHORT_WINDOW, LONG_WINDOW = 16, 128
 HELD_TOKENS = 16384
+"""The softmax runs once the network's outputs for this many are at hand."""
 
 
 class Window(NamedTuple):
     positions: NDArray[np.int64]
-    """[time, batch]: where in the text each prediction's target is; -1 for padding."""
-    hidden: tf.Tensor
-    features: tf.Tensor
+    """[T, B]: where in the text each prediction's target is; -1 for padding."""
+    hidden: Activations
+    features: Activations
     first: bool
     """Whether the rows begin new segments."""
 
 
 Observer = Callable[[Window], Any]
-
-
-def inputs_for(ids: Ids, positions: NDArray[np.int64], eos: int) -> tf.Tensor:
-    return tf.constant(np.where(positions > 0, ids[np.maximum(positions - 1, 0)], eos), tf.int64)
 
 
 def _groups(segments: Segments, most: int) -> Iterator[Segments]:
@@ -53,52 +47,59 @@ def _groups(segments: Segments, most: int) -> Iterator[Segments]:
 
 
 class Scorer:
-    def __init__(self, config: Config, layout: Layout, eos: int, gpu: bool) -> None:
-        self.network = Network(config, layout, tf.float32, gpu, for_gradient=False)
-        self.eos = eos
-        self.most_rows = config.eval_batch_size_per_gpu
-        self._forward = traced(self.network.__call__)
+    def __init__(self, config: Config, spec: ModelSpec, eos: int, device: str) -> None:
+        self.config, self.spec, self.eos, self.device = config, spec, eos, device
 
-    def windows(self, weights: Weights, ids: Ids, segments: Segments) -> Iterator[Window]:
-        if self.network.uses_cudnn(None):
-            cudnn.check(weights["output/table"].device, tf.float32)
-        rows = 0
-        for group in _groups(segments, self.most_rows):
+    @cached_property
+    def plan(self) -> Plan:
+        return plan_for(self.device, self.config, self.spec, "score")
+
+    @cached_property
+    def forward(self) -> Callable[..., Output]:
+        return traced(Network(self.spec, self.plan.recurrence, self.plan.dtype).forward)
+
+    def windows(self, params: Params, ids: Ids, segments: Segments) -> Iterator[Window]:
+        rows, most_rows = 0, self.config.eval_batch_size_per_gpu
+        for group in _groups(segments, most_rows):
             longest = group[0, 1] - group[0, 0]
             time = LONG_WINDOW if longest >= 4 * LONG_WINDOW else SHORT_WINDOW
             # Each shape is compiled, so rows come in powers of two, and a short rest takes the last.
             if time == LONG_WINDOW or len(group) > rows:
-                rows = min(self.most_rows, 1 << (len(group) - 1).bit_length())
+                rows = min(most_rows, 1 << (len(group) - 1).bit_length())
             starts, stops = np.pad(group, [(0, rows - len(group)), (0, 0)]).T
-            state = self.network.zero_state(rows)
+            state = zero_state(self.spec, rows)
             for offset in range(0, longest, time):
                 positions = starts + offset + np.arange(time)[:, None]
                 positions[positions >= stops] = -1
-                output = self._forward(weights, inputs_for(ids, positions, self.eos), state)
+                output = self.forward(
+                    params, tf.constant(inputs_for(ids, positions, self.eos)), state
+                )
                 state = output.state
                 yield Window(positions, output.hidden, output.features, offset == 0)
 
     @exact_float32()
     def log_probs(
-        self, weights: Weights, ids: Ids, segments: Segments, observers: Sequence[Observer] = ()
+        self, params: Params, ids: Ids, segments: Segments, observers: Sequence[Observer] = ()
     ) -> NDArray[np.float32]:
-        """One for each id; zero outside the segments. Padding never reaches the softmax."""
-        result = np.zeros(len(ids), np.float32)
+        """One for each id; NaN for what was not scored. Padding never reaches the softmax."""
+        result = np.full(len(ids), np.nan, np.float32)
         held: list[Window] = []
 
         def score_held() -> None:
             positions = np.concatenate([window.positions.ravel() for window in held])
             hidden = tf.concat([tf.reshape(w.hidden, [w.positions.size, -1]) for w in held], 0)
-            rows, network = np.flatnonzero(positions >= 0), self.network
-            result[positions[rows]] = target_log_probs(
-                network.layout, weights, hidden, rows, ids[positions[rows]], network.gpu
+            real = np.flatnonzero(positions >= 0)
+            result[positions[real]] = target_log_probs(
+                self.plan, self.spec.layout, params, hidden, real, ids[positions[real]]
             )
             held.clear()
 
-        for window in self.windows(weights, ids, segments):
+        count = 0
+        for window in self.windows(params, ids, segments):
             held.append(window)
-            if sum(each.positions.size for each in held) >= HELD_TOKENS:
+            if (count := count + window.positions.size) >= HELD_TOKENS:
                 score_held()
+                count = 0
             for observe in observers:
                 observe(window)
         if held:

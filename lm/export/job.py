@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.console import say, warn
+from lm.engines.tensorflow import TensorFlowEngine
 from lm.errors import UserError
 from lm.export.formats import FORMATS, Step
-from lm.inference.model import LanguageModel
+from lm.inference.engine import Engine
 from lm.model import decoding
-from lm.model.network import Network
-from lm.runs.checkpoints import Arrays
+from lm.model.types import Params
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
-from lm.spec.layout import layout
+from lm.spec.model import ModelSpec
+from lm.spec.params import HostParams
 from lm.storage import write_json
 from lm.text.tokenizer import UNK
 
@@ -49,30 +50,29 @@ def _chosen(config: Config, weight_bytes: int) -> list[str]:
     return chosen
 
 
-def _module(config: Config, vocab_size: int, weights: Arrays, state_size: int) -> tf.Module:
-    network = Network(config, layout(config.model, vocab_size), tf.float32, gpu=False)
+def _module(spec: ModelSpec, weights: HostParams) -> tf.Module:
     module = tf.Module()
     module.weights = {name: tf.Variable(value, trainable=False) for name, value in weights.items()}
 
     def step(ids: tf.Tensor, state: tf.Tensor) -> dict[str, tf.Tensor]:
-        values = {name: variable.read_value() for name, variable in module.weights.items()}
-        log_probs, state = decoding.step(network, values, ids, state)
+        values = Params({name: variable.read_value() for name, variable in module.weights.items()})
+        log_probs, state = decoding.step(spec, values, ids, state)
         return {"log_probs": log_probs, "state": state}
 
     inputs = [
         tf.TensorSpec([None], tf.int32, "ids"),
-        tf.TensorSpec([None, state_size], tf.float32, "state"),
+        tf.TensorSpec([None, spec.state_size], tf.float32, "state"),
     ]
     module.step = tf.function(step, inputs, autograph=False)
     return module
 
 
-def _compare(step: Step, model: LanguageModel, ids: NDArray[np.int32]) -> dict[str, float]:
+def _compare(step: Step, engine: Engine, ids: NDArray[np.int32]) -> dict[str, float]:
     """Run both over `ids` `[time, batch]`, each carrying its own state."""
-    ours = theirs = model.initial_state(ids.shape[1])
+    ours = theirs = np.zeros((ids.shape[1], engine.state_size), np.float32)
     largest, excess = [], []
     for inputs, targets in itertools.pairwise(ids):
-        expected, ours = model.step(inputs, ours)
+        expected, ours = engine.step(inputs, ours)
         found, theirs = step(inputs, theirs)
         difference = expected - np.asarray(found)
         largest.append(np.abs(difference).max())
@@ -95,13 +95,12 @@ def export(config: Config, run: RunFolder) -> dict[str, Any]:
     )
     results: dict[str, Any] = {}
     with tf.device("/CPU:0"), tempfile.TemporaryDirectory(dir=folder) as work:
-        model = LanguageModel(config, tokenizer, weights, "/CPU:0")
-        state_size = model.initial_state().shape[1]
-        module = _module(config, len(tokenizer), weights, state_size)
+        engine = TensorFlowEngine(config, tokenizer, weights, "/CPU:0")
+        module = _module(engine.spec, weights)
         for name in names:
             draft, path = (Path(home, FORMATS[name].file) for home in (work, folder))
             FORMATS[name].write(module, draft)
-            check = _compare(FORMATS[name].open(draft), model, ids)
+            check = _compare(FORMATS[name].open(draft), engine, ids)
             if name != "litert_int8" and not check["max_difference"] <= TOLERANCE:
                 raise UserError(
                     f"The {name} export differs from the checkpoint by {check['max_difference']:.2g} "
@@ -116,7 +115,11 @@ def export(config: Config, run: RunFolder) -> dict[str, Any]:
             results[name] = {"path": str(path), "bytes": size, **check}
             say(f"Wrote {path}")
     tokenizer.save(folder)
-    facts = {"step": progress["step"], "vocab_size": len(tokenizer), "state_size": state_size}
+    facts = {
+        "step": progress["step"],
+        "vocab_size": len(tokenizer),
+        "state_size": engine.state_size,
+    }
     write_json(
         folder / "export.json",
         FORMAT,

@@ -1,25 +1,19 @@
 """A trained model for use from Python: score, generate, and step with explicit state."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lm.batches.segments import cut
 from lm.config import Config
 from lm.config.overrides import override
 from lm.errors import UserError
-from lm.evaluation import exact
-from lm.evaluation.evaluator import between
-from lm.evaluation.scorer import Scorer, Window
-from lm.inference import sampling
-from lm.model.decoding import step
-from lm.model.ops import Weights, compiled
-from lm.model.weights import shapes
-from lm.runtime import exact_float32, tf
-from lm.spec.layout import layout
+from lm.inference import generation
+from lm.inference.engine import Engine
 from lm.text.tokenizer import UNK, Ids, Tokenizer
 
 BATCH_TOKENS = 100_000
@@ -43,29 +37,12 @@ class LineScore:
     tokens: list[TokenScore]
 
 
-def check_fits(config: Config, vocab_size: int, weights: Mapping[str, Any]) -> None:
-    wanted = shapes(config.model, layout(config.model, vocab_size))
-    if wanted != {name: tuple(value.shape) for name, value in weights.items()}:
-        raise UserError(
-            "The model settings do not fit this run's checkpoint. Drop the --model flags."
-        )
-
-
 class LanguageModel:
     """Made by `lm.load`. All log-probabilities are natural and exact."""
 
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer, weights: Mapping[str, Any], device: str
-    ) -> None:
-        check_fits(config, len(tokenizer), weights)
+    def __init__(self, config: Config, tokenizer: Tokenizer, engine: Engine) -> None:
         self.config = config
-        self._tokenizer, self._device = tokenizer, device
-        self._layout = layout(config.model, len(tokenizer))
-        self._scorer = Scorer(config, self._layout, tokenizer.eos, "GPU" in device)
-        with tf.device(device):
-            self._weights = {name: tf.identity(value) for name, value in weights.items()}
-        self._step = compiled(lambda *arguments: step(self._scorer.network, *arguments))
-        self._entropy = compiled(self._entropy_of)
+        self._tokenizer, self._engine = tokenizer, engine
 
     @property
     def vocabulary(self) -> Sequence[str]:
@@ -83,30 +60,16 @@ class LanguageModel:
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(ids)
 
-    def _entropy_of(self, weights: Weights, hidden: tf.Tensor) -> tf.Tensor:
-        log_probs = exact.log_probs(self._layout, weights, hidden)
-        return -tf.reduce_sum(tf.exp(log_probs) * log_probs, 1)
-
-    def _note_entropies(self, window: Window, entropies: NDArray[np.float32]) -> None:
-        real, size = window.positions >= 0, exact.TOKEN_BLOCKS[-1]
-        positions, rows = window.positions[real], np.flatnonzero(real)
-        hidden = tf.reshape(window.hidden, [real.size, -1])
-        for start in range(0, len(positions), size):
-            part = np.minimum(np.arange(start, start + size), len(positions) - 1)
-            entropies[positions[part]] = self._entropy(self._weights, tf.gather(hidden, rows[part]))
-
     def _score_batch(
         self, lines: list[tuple[str, list[str]]], entropy: bool
     ) -> Iterator[LineScore]:
         tokens = [token for _, line_tokens in lines for token in line_tokens]
         ids: Ids = self._tokenizer.lookup(tokens)
-        segments = between(np.cumsum([len(line_tokens) for _, line_tokens in lines]), len(ids))
-        entropies = np.zeros(len(ids), np.float32)
-        observers = [lambda window: self._note_entropies(window, entropies)] * entropy
-        with tf.device(self._device):
-            log_probs = self._scorer.log_probs(self._weights, ids, segments, observers).tolist()
+        segments = cut(len(ids), np.cumsum([len(line_tokens) for _, line_tokens in lines]))
+        found = self._engine.score(ids, segments, entropy)
+        log_probs = found.log_probs.tolist()
         unknown = (ids == self._tokenizer.index[UNK]).tolist()
-        noted = entropies.tolist() if entropy else [None] * len(ids)
+        noted = [None] * len(ids) if found.entropies is None else found.entropies.tolist()
         scores = list(map(TokenScore, tokens, log_probs, unknown, noted))
         for (text, _), (start, stop) in zip(lines, segments, strict=True):
             yield LineScore(text, math.fsum(log_probs[start:stop]), scores[start:stop])
@@ -136,7 +99,7 @@ class LanguageModel:
 
     def initial_state(self, batch: int = 1) -> NDArray[np.float32]:
         """`[batch, state size]`. Rows are independent, so a beam can pick and copy them."""
-        return np.zeros((batch, 2 * sum(self.config.model.layers)), np.float32)
+        return np.zeros((batch, self._engine.state_size), np.float32)
 
     def step(
         self, ids: ArrayLike, state: ArrayLike
@@ -150,9 +113,7 @@ class LanguageModel:
             )
         if ((ids < 0) | (ids >= len(self._tokenizer))).any():
             raise UserError(f"Ids must be from 0 to {len(self._tokenizer) - 1}.")
-        with tf.device(self._device), exact_float32():
-            log_probs, after = self._step(self._weights, tf.constant(ids), tf.constant(state))
-        return log_probs.numpy(), after.numpy()
+        return self._engine.step(ids, state)
 
     def _read(self, ids: Iterable[int], state: Any) -> tuple[NDArray[np.float32], Any]:
         for token in ids:
@@ -192,7 +153,7 @@ class LanguageModel:
         )
         added: list[int] = []
         while len(added) < max_tokens:
-            token = sampling.draw(log_probs, settings, random)
+            token = generation.draw(log_probs, settings, random)
             if stop_at_eos and token == self.eos_id:
                 break
             added.append(token)

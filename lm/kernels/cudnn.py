@@ -1,21 +1,12 @@
-"""The standard LSTM on a GPU. cuDNN has no XLA kernel, so this call stays outside XLA."""
+"""A layer on a GPU. cuDNN has no XLA kernel, so this call stays outside XLA."""
 
-import functools
-
-import numpy as np
-
-from lm.config.groups import Model
-from lm.errors import UserError
-from lm.kernels.fused import LayerState
-from lm.model.cells import Cell
-from lm.model.ops import Weights, f32
+from lm.batches.batch import Lines
+from lm.kernels.cudnn_packing import Packing
+from lm.model.network import Masks
+from lm.model.ops import f32, stage
+from lm.model.types import Activations, LayerState, Params, Tensor
 from lm.runtime import tf
-
-TOLERANCE = 0.05
-ADVICE = (
-    "Check that the driver and cuDNN suit this GPU and TensorFlow (the `cuda` extra installs a "
-    "matching cuDNN), or add --use_cudnn=false to run without it, more slowly."
-)
+from lm.spec.model import Layer
 
 
 def precision(dtype: tf.DType) -> tf.DType:
@@ -23,90 +14,56 @@ def precision(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype == tf.bfloat16 else dtype
 
 
-def pack(weights: Weights, dtype: tf.DType) -> tf.Tensor:
-    """cuDNN's flat layout: each gate's input matrix as [units, width], then each gate's recurrent
-    matrix, then input biases (zero here) and recurrent biases."""
-    matrices = [tf.transpose(weights[name]) for name in ("kernel", "recurrent")]
-    biases = [tf.zeros_like(weights["bias"]), weights["bias"]]
-    flat = tf.concat([tf.reshape(part, [-1]) for part in matrices + biases], 0)
-    return tf.cast(flat, precision(dtype))
+class Cudnn:
+    def __init__(self, packing: Packing, for_gradient: bool) -> None:
+        self.packing, self.for_gradient = packing, for_gradient
+        self._pack = stage(self._packed)
 
+    def _packed(self, p: Params, dtype: tf.DType) -> Tensor:
+        parts = [tf.reshape(tf.transpose(part), [-1]) for part in self.packing.parts(p)]
+        return tf.cast(tf.concat(parts, 0), dtype)
 
-def _call(
-    x: tf.Tensor, packed: tf.Tensor, state: LayerState, lengths: tf.Tensor, for_gradient: bool
-) -> tuple[tf.Tensor, LayerState]:
-    h, c = (tf.cast(part, x.dtype)[None] for part in state)
-    y, h, c, _, _ = tf.raw_ops.CudnnRNNV3(
-        input=x,
-        input_h=h,
-        input_c=c,
-        params=packed,
-        sequence_lengths=lengths,
-        rnn_mode="lstm",
-        is_training=for_gradient,
-        time_major=True,
-    )
-    return y, (f32(h[0]), f32(c[0]))
-
-
-def run(
-    x: tf.Tensor, packed: tf.Tensor, state: LayerState, lines: Weights | None, for_gradient: bool
-) -> tuple[tf.Tensor, LayerState]:
-    """With `lines` (see `corpus.lines`), each stretch between two resets is a row of its own."""
-    (time, batch, width), dtype, x = x.shape, x.dtype, tf.cast(x, packed.dtype)
-    if lines is None:
-        y, state = _call(x, packed, state, tf.fill([batch], time), for_gradient)
-        return tf.cast(y, dtype), state
-    places, count = lines["places"], tf.size(lines["lengths"])
-    h, c = (
-        tf.pad(part * lines["keep"][0, :, None], [[0, count - batch], [0, 0]]) for part in state
-    )
-    with tf.device("/CPU:0"):  # Or the shape would go to the GPU to be cast, and come back.
-        shape = tf.cast([time, count, width], places.dtype)
-    x = tf.scatter_nd(places, x, shape)
-    y, (h, c) = _call(x, packed, (h, c), lines["lengths"], for_gradient)
-    last = places[-1, :, 1]
-    return tf.cast(tf.gather_nd(y, places), dtype), (tf.gather(h, last), tf.gather(c, last))
-
-
-def _outputs_and_gradients(values: Weights, dtype: tf.DType | None) -> list[np.ndarray]:
-    """Through cuDNN in `dtype`; without one, through the cell's equations. Copied to the host."""
-    weights = {name: values[name] for name in ("kernel", "recurrent", "bias")}
-    state = (values["h"], values["c"])
-    with tf.GradientTape() as tape:
-        tape.watch(weights)
-        if dtype:
-            y, state = run(tf.cast(values["x"], dtype), pack(weights, dtype), state, None, True)
+    def __call__(
+        self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
+    ) -> tuple[Activations, LayerState]:
+        assert masks.candidate is None
+        dtype, x = x.dtype, tf.cast(x, precision(x.dtype))
+        packed = self._pack(p, x.dtype)
+        if masks.lines:
+            y, state = self._by_stretches(x, packed, state, masks.lines)
         else:
-            y = []
-            for x in tf.unstack(values["x"]):
-                state = Cell(Model(), axis=1).step(x, *state, weights)
-                y.append(state[0])
-        y = f32(y)
-        loss = tf.reduce_sum(y * y)
-    return [each.numpy() for each in (y, *state, *tape.gradient(loss, weights).values())]
+            y, state = self._run(x, packed, state, tf.fill([x.shape[1]], x.shape[0]))
+        return tf.cast(y, dtype), state
 
-
-@functools.cache
-def check(device: str, dtype: tf.DType) -> float:
-    """Refuse a cuDNN that fails or computes something else. Returns its relative difference."""
-    random = np.random.default_rng(0)
-    shapes = {"x": (6, 8, 16), "kernel": (16, 96), "recurrent": (24, 96), "bias": (96,)}
-    shapes |= {"h": (8, 24), "c": (8, 24)}
-    with tf.device(device):
-        values = {
-            k: tf.constant(random.uniform(-0.5, 0.5, v), tf.float32) for k, v in shapes.items()
-        }
-        expected = _outputs_and_gradients(values, None)
-        try:
-            found = _outputs_and_gradients(values, dtype)
-        except tf.errors.OpError as error:
-            cause = " ".join(error.message.split())[-300:]
-            raise UserError(f"cuDNN does not run on {device} ({cause}). {ADVICE}") from None
-    pairs = zip(found, expected, strict=True)
-    difference = float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
-    if not difference < TOLERANCE:
-        raise UserError(
-            f"cuDNN's LSTM differs from the reference loop by {difference:.0%} on {device}. {ADVICE}"
+    def _by_stretches(
+        self, x: Activations, packed: Tensor, state: LayerState, lines: Lines[Tensor]
+    ) -> tuple[Activations, LayerState]:
+        """cuDNN cannot reset the state within a row, so each stretch becomes a row of its own."""
+        (time, rows, width), stretches = x.shape, tf.size(lines.lengths)
+        with tf.device("/CPU:0"):  # Or the shape would go to the GPU to be cast, and come back.
+            shape = tf.cast([time, stretches, width], lines.places.dtype)
+        zeros_below = [[0, stretches - rows], [0, 0]]
+        state = tuple(tf.pad(part * lines.keep[0, :, None], zeros_below) for part in state)
+        y, state = self._run(tf.scatter_nd(lines.places, x, shape), packed, state, lines.lengths)
+        last_stretches = lines.places[-1, :, 1]
+        return tf.gather_nd(y, lines.places), tuple(
+            tf.gather(part, last_stretches) for part in state
         )
-    return difference
+
+    def _run(
+        self, x: Activations, packed: Tensor, state: LayerState, lengths: Tensor
+    ) -> tuple[Activations, LayerState]:
+        first = [tf.cast(part, x.dtype)[None] for part in state]
+        h, c = first[0], first[-1]  # For a cell with no c, it is ignored.
+        y, *last = tf.raw_ops.CudnnRNNV3(
+            input=x,
+            input_h=h,
+            input_c=c,
+            params=packed,
+            sequence_lengths=lengths,
+            rnn_mode=self.packing.mode,
+            num_proj=h.shape[2] if h.shape[2] < c.shape[2] else 0,
+            is_training=self.for_gradient,
+            time_major=True,
+        )
+        return y, tuple(f32(part[0]) for part in last[: len(state)])

@@ -1,132 +1,130 @@
-"""A recurrent layer as a compiled loop with a hand-written gradient. It serves every cell.
+"""The standard LSTM as a compiled loop with a hand-written gradient, tuned for CPUs.
 
-Each step is  z = M'u + offset;  h, c = cell(z, c).  M's gradient is one product over the whole
-window, outside the loop. So is the input projection, with u = h, unless the layer is *joint*: then
-u is x and h together (for the Mogrifier, mixed). Inside, tensors are `[units, batch]`, which makes M
-the left operand: on a CPU that is twice as fast, since the right one is repacked at every step.
+Each step is  z = M'u + offset;  h, c = gates(z, c).  M's gradient is one product over the whole
+window, outside the loop. So is the input's product, with u = h, unless the layer is small: then u is
+x and h together. Inside the loop tensors are `[units, B]`, which makes M the left operand: on a CPU
+that is twice as fast, since the right one is repacked at every step.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from lm.config.groups import Model
-from lm.model.cells import Cell
-from lm.model.ops import Weights, compiled, dense, f32, scan
+import numpy as np
+
+from lm.model.network import Masks
+from lm.model.ops import compiled, dense, f32, map_leaves, scan
+from lm.model.types import Activations, LayerState, Params, Tensor
 from lm.runtime import tf
-
-LayerState = tuple[tf.Tensor, tf.Tensor]
-"""(h, c), each `[batch, units]` in float32."""
+from lm.spec.model import Layer
 
 
-def _flip(x: tf.Tensor) -> tf.Tensor:
+class _Inputs(NamedTuple):
+    """Each `[T, size, B]`. There is either `x`, or its product with the input matrix."""
+
+    x: Tensor | None
+    x_product: Tensor | None
+    keep: Tensor | None
+    candidate_mask: Tensor | None
+
+
+def _flip(x: Tensor) -> Tensor:
     return tf.linalg.matrix_transpose(x)
 
 
-def _side_by_side(x: tf.Tensor) -> tf.Tensor:
-    """`[time, units, batch]` to `[units, time x batch]`."""
+def _side_by_side(x: Tensor) -> Tensor:
+    """`[T, units, B]` to `[units, T x B]`."""
     return tf.reshape(tf.transpose(x, [1, 0, 2]), [x.shape[1], -1])
 
 
-def _kept(state: tf.Tensor, at: Weights) -> tf.Tensor:
-    return state * tf.cast(at["keep"], state.dtype) if "keep" in at else state
+def _kept(state: Tensor, keep: Tensor | None) -> Tensor:
+    return state if keep is None else state * tf.cast(keep, state.dtype)
 
 
-class Loop:
-    def __init__(self, model: Model) -> None:
-        self.cell = Cell(model, axis=0)
-        self.forward = compiled(self._forward)
-        self.backward = compiled(self._backward)
+def _gates(z: Tensor, c: Tensor, now: _Inputs) -> tuple[Tensor, Tensor]:
+    """The rest of `cells.lstm.LSTM.step`, in float32."""
+    # sigmoid(x) = (1 + tanh(x / 2)) / 2, so one tanh serves all four gates. Apart, XLA fuses
+    # them into the in-place update of c, which it does not vectorise on a CPU.
+    halves = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), c.shape[0])
+    i, f, g, o = tf.split(tf.tanh(f32(z) * halves[:, None]), 4)
+    g = g if now.candidate_mask is None else g * now.candidate_mask
+    c = (0.5 * f + 0.5) * _kept(c, now.keep) + (0.5 * i + 0.5) * g
+    return (0.5 * o + 0.5) * tf.tanh(c), c
 
-    def _operand(self, h: tf.Tensor, at: Weights, small: Weights) -> tf.Tensor:
-        h = _kept(h, at)
-        if self.cell.mogrifies:
-            return self.cell.mogrify(at["x"], h, small)
-        return tf.concat([at["x"], h], 0) if "x" in at else h
 
-    def _forward(self, inputs: Weights, transposed: tf.Tensor, small: Weights, state: Any) -> Any:
-        """`inputs` are `[time, units, batch]`: masks, and `x` if joint, else `projected`."""
-        dtype, joint = transposed.dtype, "x" in inputs
+def _forward(inputs: _Inputs, transposed: Tensor, bias: Tensor, state: LayerState) -> Any:
+    """Each step's h, the last state, and for the gradient each step's z, earlier c, and u."""
+    dtype = transposed.dtype
 
-        def step(state: LayerState, at: Weights) -> Any:
-            h, c = state
-            u = self._operand(h, at, small)
-            z = transposed @ u
-            if not joint:
-                z += at["projected"]
-            if "bias" in small:
-                z += tf.cast(small["bias"], dtype)[:, None]
-            new_h, new_c = self.cell.advance(z, _kept(c, at), small, at.get("candidate_mask"))
-            new_h = tf.cast(new_h, dtype)
-            return (new_h, new_c), [new_h, z, c, u][: 3 + joint]
+    def step(state: LayerState, now: _Inputs) -> tuple[LayerState, list[Tensor]]:
+        h, c = state
+        if now.x_product is not None:
+            z, kept_u = transposed @ _kept(h, now.keep) + now.x_product, []
+        else:
+            u = tf.concat([now.x, _kept(h, now.keep)], 0)
+            z, kept_u = transposed @ u, [u]
+        z += tf.cast(bias, dtype)[:, None]
+        h, new_c = _gates(z, c, now)
+        h = tf.cast(h, dtype)
+        return (h, new_c), [h, z, c, *kept_u]
 
-        first = (tf.cast(_flip(state[0]), dtype), _flip(state[1]))
-        types = [dtype, dtype, tf.float32, dtype][: 3 + joint]
-        last, (hs, zs, cs, *us) = scan(step, first, inputs, types)
-        saved = {"z": zs, "c": cs, "h": tf.concat([first[0][None], hs[:-1]], 0)}
-        operands = us[0] if us else _kept(saved["h"], inputs)
-        return hs, (f32(_flip(last[0])), _flip(last[1])), saved, operands
+    first: LayerState = (tf.cast(_flip(state[0]), dtype), _flip(state[1]))
+    types = [dtype, dtype, tf.float32] + ([] if inputs.x is None else [dtype])
+    last, (hs, zs, cs, *kept_us) = scan(step, first, inputs, types)
+    us = kept_us[0] if kept_us else _kept(tf.concat([first[0][None], hs[:-1]], 0), inputs.keep)
+    return hs, (f32(_flip(last[0])), _flip(last[1])), zs, cs, us
 
-    def _backward(self, inputs: Weights, matrix: tf.Tensor, small: Weights) -> Any:
-        """Walk back through the window. Only the cheap parts of each step are computed again."""
-        dtype, joint = matrix.dtype, "x" in inputs
 
-        def step(carry: Any, at: Weights) -> Any:
-            dh, dc, d_small = carry
-            with tf.GradientTape(persistent=True) as tape:
-                tape.watch([at, small])
-                state = self.cell.advance(
-                    at["z"], _kept(at["c"], at), small, at.get("candidate_mask")
-                )
-                u = self._operand(at["h"], at, small)
-            dz, dc, from_cell = tape.gradient(
-                state, (at["z"], at["c"], small), (f32(dh + at["dy"]), dc)
-            )
-            dh, dx, from_mixing = tape.gradient(u, (at["h"], at.get("x", []), small), matrix @ dz)
-            for grads in (from_cell, from_mixing):
-                d_small = {k: v if grads[k] is None else v + grads[k] for k, v in d_small.items()}
-            return (dh, dc, d_small), [dz, dx][: 1 + joint]
+def _backward(masks: _Inputs, matrix: Tensor, zs: Tensor, cs: Tensor, dys: Tensor) -> Any:
+    """Walk back through the window. Gives the gradients for each z, each x if u holds it, and the
+    bias. Only the gates are computed again."""
+    dtype, width = matrix.dtype, matrix.shape[0] - cs.shape[1]
 
-        zeros = tf.zeros_like(inputs["c"][0])
-        carry = (tf.cast(zeros, dtype), zeros, {k: tf.zeros_like(v) for k, v in small.items()})
-        types = [dtype] * (1 + joint)
-        (_, _, d_small), (dz, *dx) = scan(step, carry, inputs, types, reverse=True)
-        if "bias" in small:
-            d_small["bias"] = tf.reduce_sum(tf.reduce_sum(f32(dz), 0), 1)
-        return dz, dx, d_small
+    def step(carry: tuple[Tensor, Tensor], now: tuple[_Inputs, Tensor, Tensor, Tensor]) -> Any:
+        (dh, dc), (masks, z, c, dy) = carry, now
+        with tf.GradientTape() as tape:
+            tape.watch([z, c])
+            state = _gates(z, c, masks)
+        dz, dc = tape.gradient(state, (z, c), (f32(dh + dy), dc))
+        du = matrix @ dz
+        return (_kept(du[width:], masks.keep), dc), [dz, du[:width]] if width else [dz]
+
+    carry = (tf.zeros_like(dys[0]), tf.zeros_like(cs[0]))
+    types = [dtype, dtype] if width else [dtype]
+    _, (dzs, *dxs) = scan(step, carry, (masks, zs, cs, dys), types, reverse=True)
+    return dzs, dxs[0] if dxs else None, tf.reduce_sum(tf.reduce_sum(f32(dzs), 0), 1)
+
+
+class FusedLSTM:
+    def __init__(self, is_small: Callable[[int, int], bool]) -> None:
+        """`is_small(weights, rows)` says whether the input's product goes inside the loop."""
+        self.is_small = is_small
+        self.forward, self.backward = compiled(_forward), compiled(_backward)
 
     def __call__(
-        self, x: tf.Tensor, weights: Weights, state: LayerState, masks: Weights, joint: bool = False
-    ) -> tuple[tf.Tensor, LayerState]:
-        """`x` is `[time, batch, width]`. No gradient flows into or out of the state.
-
-        `masks` may hold `keep` `[time, batch, 1]`, which is 0 where the state is reset before a
-        step, and `candidate_mask` `[time, batch, units]`.
-        """
-        small = {k: v for k, v in weights.items() if k not in ("kernel", "recurrent")}
-        masks = {name: _flip(value) for name, value in masks.items()}
-        joint = joint or self.cell.mogrifies
-        if joint:
-            matrix = tf.concat([weights["kernel"], weights["recurrent"]], 0)
+        self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
+    ) -> tuple[Activations, LayerState]:
+        keep = masks.lines.keep[..., None] if masks.lines else None
+        only_masks = map_leaves(_flip, _Inputs(None, None, keep, masks.candidate))
+        small = self.is_small(4 * layer.units * (x.shape[2] + layer.units), x.shape[1])
+        if small:
+            matrix = tf.concat([p["kernel"], p["recurrent"]], 0)
         else:
-            x, matrix = dense(x, weights["kernel"]), weights["recurrent"]
+            x, matrix = dense(x, p["kernel"]), p["recurrent"]
 
         @tf.custom_gradient
-        def recur(x: tf.Tensor, matrix: tf.Tensor, *small_values: tf.Tensor) -> Any:
-            small_now = dict(zip(small, small_values, strict=True))
-            inputs = {"x" if joint else "projected": _flip(x), **masks}
-            hs, last, saved, operands = self.forward(inputs, _flip(matrix), small_now, state)
+        def recur(x: Tensor, matrix: Tensor, bias: Tensor) -> Any:
+            inputs = only_masks._replace(**{"x" if small else "x_product": _flip(x)})
+            hs, last, zs, cs, us = self.forward(inputs, _flip(matrix), bias, state)
 
-            def gradient(dy: tf.Tensor, *_: tf.Tensor) -> Any:
-                needed = {**(inputs if joint else masks), **saved, "dy": _flip(dy)}
-                dz, dx, d_small = self.backward(needed, matrix, small_now)
-                if joint:
-                    d_input = _flip(dx[0])
-                    d_matrix = tf.matmul(*map(_side_by_side, (operands, dz)), transpose_b=True)
-                else:
-                    d_input = _flip(dz)
-                    d_matrix = _side_by_side(operands) @ tf.reshape(d_input, [-1, matrix.shape[1]])
-                return d_input, d_matrix, *(d_small[name] for name in small)
+            def gradient(dy: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+                dzs, dxs, d_bias = self.backward(only_masks, matrix, zs, cs, _flip(dy))
+                if small:
+                    d_matrix = tf.matmul(_side_by_side(us), _side_by_side(dzs), transpose_b=True)
+                    return _flip(dxs), d_matrix, d_bias
+                dzs = _flip(dzs)
+                return dzs, _side_by_side(us) @ tf.reshape(dzs, [-1, matrix.shape[1]]), d_bias
 
-            return (tf.ensure_shape(_flip(hs), [*x.shape[:2], state[0].shape[1]]), *last), gradient
+            return (tf.ensure_shape(_flip(hs), [*x.shape[:2], layer.units]), *last), gradient
 
-        y, h, c = recur(x, tf.cast(matrix, x.dtype), *small.values())
+        y, h, c = recur(x, tf.cast(matrix, x.dtype), p["bias"])
         return y, (h, c)

@@ -1,1 +1,4 @@
-"""The model, as functions of a dict of weights. Tensors are time-major: [time, batch, units]."""
+"""The model's maths, as functions of its weights. Read `network`, `cells/lstm`, then `gradients`.
+
+Nothing here knows the device: `kernels` supplies the ways of running it.
+"""

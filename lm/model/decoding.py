@@ -1,17 +1,32 @@
-"""`step(ids, state) -> (log_probs, state)`: the one function that decoders call and exports hold."""
+"""One token at a time, in ops that every export format has. Decoders call it, and exports hold it."""
 
-from lm.evaluation.exact import log_probs
-from lm.model.network import Network
-from lm.model.ops import Weights
+import itertools
+
+from lm.model.cells import cell_for
+from lm.model.embedding import word_vectors
+from lm.model.heads import head_for
+from lm.model.network import layer_params
+from lm.model.types import Params, State, Tensor, Vectors
 from lm.runtime import tf
+from lm.spec.model import PROJECTION, ModelSpec
 
 
-def step(
-    network: Network, weights: Weights, ids: tf.Tensor, state: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """`ids` are `[batch]`. `state` is `[batch, 2 x all units]`: h, then c, for each layer in turn."""
-    parts = tf.split(state, [units for units in network.model.layers for _ in "hc"], 1)
-    hidden, pairs = network.step(weights, ids, list(zip(parts[::2], parts[1::2], strict=True)))
-    return log_probs(network.layout, weights, hidden), tf.concat(
-        [x for pair in pairs for x in pair], 1
-    )
+def split_state(spec: ModelSpec, flat: Vectors) -> State:
+    """`flat` is `[B, spec.state_size]`: the parts of the first layer's state, then the next one's."""
+    parts = iter(tf.split(flat, [n for layer in spec.layers for _, n in layer.state_sizes], 1))
+    return tuple(tuple(itertools.islice(parts, len(layer.state_sizes))) for layer in spec.layers)
+
+
+def join_state(state: State) -> Vectors:
+    return tf.concat([part for layer in state for part in layer], 1)
+
+
+def step(spec: ModelSpec, params: Params, ids: Tensor, flat: Vectors) -> tuple[Tensor, Vectors]:
+    """`ids` are `[B]`. Returns the next token's `[B, vocabulary]` log-probabilities, and the state."""
+    cell, x, new_state = cell_for(spec.settings), word_vectors(spec, params, ids), []
+    for layer, before in zip(spec.layers, split_state(spec, flat), strict=True):
+        after = cell.step(layer_params(layer, params), x, before)
+        x = x + after[0] if layer.residual else after[0]
+        new_state.append(after)
+    hidden = x @ params[PROJECTION] if PROJECTION in params else x
+    return head_for(spec.layout).log_probs(params, hidden), join_state(tuple(new_state))

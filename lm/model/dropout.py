@@ -1,77 +1,96 @@
-"""Dropout masks as a hash of (step's key, place in the model, row, position in the row).
+"""The regularisers of Merity et al. (2017) and of OpenSeq2Seq. They act only in training.
 
-A replica draws only its own rows, on its own device, and gets what a single device would have
-drawn for them. The hash is spelled out in integer ops, so it is the same on every device and in
-every TensorFlow version, and XLA fuses it into the product that uses it.
+The strings that name the places seed the masks, so a run resumes exactly only while they stay.
 """
 
-import math
-import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lm.model.ops import compiled, f32
+from lm.config import groups
+from lm.model.masks import mask, numbered
+from lm.model.ops import compiled, f32, stage
+from lm.model.types import Activations, Params, Scalar, Tensor, TokenIds
 from lm.runtime import tf
+from lm.spec.model import Layer
 
 
-class Noise(NamedTuple):
-    key: tf.Tensor
-    rows: tf.Tensor
-    """[batch] the rows' numbers in the global batch."""
+class Dropout(NamedTuple):
+    """One step's masks, for some rows of the batch. `Dropout()` does nothing."""
 
+    rates: groups.Dropout = groups.Dropout()
+    key: Scalar | None = None
+    global_rows: Tensor | None = None
+    """[B]"""
 
-def _mix(x: tf.Tensor) -> tf.Tensor:
-    """MurmurHash3's 32-bit finaliser."""
+    def words(self, vectors: Activations, ids: TokenIds) -> Activations:
+        """Dropout on the table, applied to what was read: a word has one mask wherever it occurs."""
+        kinds = [("word", self.rates.word, 1), ("table", self.rates.table, vectors.shape[-1])]
+        for place, rate, width in kinds:
+            if rate and self.key is not None:
+                vectors *= mask(self.key, place, rate, ids[..., None], numbered(width))
+        return vectors
 
-    def fold(x: tf.Tensor, bits: int) -> tf.Tensor:
-        return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, tf.constant(bits, tf.uint32)))
+    def activations(self, x: Activations, place: str, rate: float) -> Activations:
+        """Locked, one mask serves the whole window."""
+        time = 1 if self.rates.locked else x.shape[0]
+        return _drop(x, self.key, self.global_rows, place, rate, time) if rate else x
 
-    x = fold(x, 16) * tf.constant(0x85EBCA6B, tf.uint32)
-    x = fold(x, 13) * tf.constant(0xC2B2AE35, tf.uint32)
-    return fold(x, 16)
+    def after(self, layer: Layer, layers_above: int, x: Activations) -> Activations:
+        if not layers_above:
+            return self.activations(x, "output", self.rates.output)
+        if layers_above == 1 and self.rates.last_hidden is not None:
+            return self.activations(x, layer.name, self.rates.last_hidden)
+        return self.activations(x, layer.name, self.rates.hidden)
 
+    def weights(self, layer: Layer, p: Params) -> Params:
+        """Weight drop: one mask serves all rows of the global batch."""
+        rates = {"recurrent_matrix": self.rates.weight, "input_matrix": self.rates.input_weight}
+        dropped = {
+            param.name: _drop_weights(p[param.name], self.key, layer.full_name(param), rate)
+            for param in layer.params
+            if (rate := rates.get(param.role))
+        }
+        return Params(p | dropped)
 
-def mask(
-    key: tf.Tensor, place: str, rate: float, rows: tf.Tensor, positions: tf.Tensor
-) -> tf.Tensor:
-    """0 or 1 / (1 - rate), in the shape that `rows` and `positions` broadcast to."""
-    seed = _mix(tf.cast(key, tf.uint32) + tf.constant(zlib.crc32(place.encode()), tf.uint32))
-    row_seeds = _mix(seed + _mix(tf.cast(rows, tf.uint32)))
-    bits = _mix(row_seeds + tf.cast(positions, tf.uint32) * tf.constant(0x9E3779B9, tf.uint32))
-    return f32(bits >= tf.constant(int(rate * 2**32), tf.uint32)) / (1 - rate)
+    def candidate_mask(self, layer: Layer, time: int) -> Activations | None:
+        if not self.rates.candidate:
+            return None
+        place = f"{layer.name}/candidate"
+        return _mask_of_rows(
+            self.key, self.global_rows, place, self.rates.candidate, time, layer.units
+        )
 
-
-def _positions(shape: Sequence[int]) -> tf.Tensor:
-    return tf.reshape(tf.range(math.prod(shape)), shape)
+    def penalty(self, dropped: Activations, features: Activations) -> Scalar:
+        """On the last layer's size after dropout, and on its change from step to step before it."""
+        penalty = tf.zeros([])
+        if self.rates.activation_penalty:
+            penalty += self.rates.activation_penalty * _mean_square(dropped)
+        if self.rates.temporal_penalty and features.shape[0] > 1:
+            penalty += self.rates.temporal_penalty * _mean_square_change(features)
+        return penalty
 
 
 @compiled
-def activation_mask(noise: Noise, place: str, rate: float, time: int, units: int) -> tf.Tensor:
-    """[time, batch, units]"""
-    return mask(noise.key, place, rate, noise.rows[:, None], _positions([time, 1, units]))
+def _mask_of_rows(
+    key: Any, rows: Any, place: str, rate: float, time: int, width: int
+) -> Activations:
+    return mask(key, place, rate, rows[:, None], numbered(time, 1, width))
 
 
-def drop(x: tf.Tensor, noise: Noise | None, place: str, rate: float, locked: bool) -> tf.Tensor:
-    """Dropout on `[time, batch, units]`; locked, one mask serves the whole window."""
-    if noise is None or not rate:
-        return x
-    keep = activation_mask(noise, place, rate, 1 if locked else x.shape[0], x.shape[2])
-    return x * tf.cast(keep, x.dtype)
+@stage
+def _drop(x: Activations, key: Any, rows: Any, place: str, rate: float, time: int) -> Activations:
+    return x * tf.cast(_mask_of_rows(key, rows, place, rate, time, x.shape[2]), x.dtype)
 
 
-def drop_weights(matrix: tf.Tensor, noise: Noise | None, place: str, rate: float) -> tf.Tensor:
-    """One mask for all rows of the global batch."""
-    if noise is None or not rate:
-        return matrix
-    rows, columns = matrix.shape
-    return matrix * mask(noise.key, place, rate, _positions([rows, 1]), _positions([columns]))
+@stage
+def _drop_weights(matrix: Tensor, key: Any, place: str, rate: float) -> Tensor:
+    return matrix * mask(key, place, rate, numbered(matrix.shape[0], 1), numbered(matrix.shape[1]))
 
 
-def drop_words(
-    vectors: tf.Tensor, ids: tf.Tensor, noise: Noise | None, word: float, element: float
-) -> tf.Tensor:
-    """Dropout on the table, applied to the rows read: a word has one mask wherever it occurs."""
-    for place, rate, width in [("word", word, 1), ("table", element, vectors.shape[-1])]:
-        if noise is not None and rate:
-            vectors *= mask(noise.key, place, rate, ids[..., None], _positions([width]))
-    return vectors
+@stage
+def _mean_square(x: Activations) -> Scalar:
+    return tf.reduce_mean(tf.square(f32(x)))
+
+
+@stage
+def _mean_square_change(x: Activations) -> Scalar:
+    return tf.reduce_mean(tf.square(f32(x[1:]) - f32(x[:-1])))

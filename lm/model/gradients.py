@@ -1,36 +1,61 @@
 """The forward and backward pass over one window."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from lm.model.dropout import Noise
-from lm.model.heads import head
-from lm.model.network import Network, Output, State
-from lm.model.ops import Weights
+from lm.batches.batch import Part, Sample
+from lm.model.dropout import Dropout
+from lm.model.heads import head_for
+from lm.model.heads.base import HeadKernel, Tokens
+from lm.model.network import Network, Output
+from lm.model.types import Params, State, Tensor, only
 from lm.runtime import tf
 
 
-def window_gradients(
-    network: Network,
-    weights: Weights,
-    trainable: Collection[str],
-    batch: Weights,
-    state: State,
-    token_weight: tf.Tensor,
-    noise: Noise | None,
-) -> tuple[tf.Tensor, dict[str, tf.Tensor], Output]:
-    """Each token's loss, the gradients of sum(token_weight * (loss + penalty)), and the output."""
-    watched = {name: weights[name] for name in trainable}
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(watched)
-        lines = batch if "keep" in batch else None
-        output = network(weights, batch["inputs"], state, noise, batch.get("input_slots"), lines)
-    losses, d_hidden, from_head = head(
-        network.layout, weights, output.hidden, batch, token_weight, network.gpu
-    )
-    d_penalty = tf.reduce_sum(tf.broadcast_to(token_weight, losses.shape))
-    from_network = tape.gradient([output.hidden, output.penalty], watched, [d_hidden, d_penalty])
-    gradients = {}
-    for name in trainable:
-        parts = [part for part in (from_network[name], from_head.get(name)) if part is not None]
-        gradients[name] = sum(parts[1:], parts[0])
-    return losses, gradients, output
+class Pass(NamedTuple):
+    losses: Tensor
+    """[T, B]"""
+    gradients: Params
+    """Of sum(token_weight x (loss + penalty))."""
+    output: Output
+
+
+class Objective:
+    """A network with its softmax, differentiated with respect to the weights named in `trained`."""
+
+    def __init__(self, network: Network, head_kernel: HeadKernel, trained: Sequence[str]) -> None:
+        self.network, self.head_kernel, self.trained = network, head_kernel, trained
+        self.head = head_for(network.spec.layout)
+
+    def __call__(
+        self,
+        params: Params,
+        part: Part[Tensor],
+        sample: Sample[Tensor] | None,
+        state: State,
+        dropout: Dropout,
+        token_weight: Tensor,
+    ) -> Pass:
+        watched, shape = only(params, self.trained), part.targets.shape
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(watched)
+            output = self.network.forward(
+                params, part.inputs, state, dropout, part.lines, part.touched_inputs
+            )
+        # The head gives its own gradients, so that no logits are kept for the backward pass.
+        tokens = Tokens(
+            tf.reshape(output.hidden, [shape.num_elements(), -1]),
+            tf.reshape(part.targets, [-1]),
+            tf.reshape(tf.broadcast_to(token_weight, shape), [-1]),
+        )
+        head = self.head.loss_and_grads(self.head_kernel, params, tokens, part, sample)
+        upstream = [tf.reshape(head.d_hidden, output.hidden.shape), tf.reduce_sum(tokens.weights)]
+        below = tape.gradient([output.hidden, output.penalty], watched, upstream)
+        gradients = {name: _sum(below[name], head.gradients.get(name)) for name in watched}
+        return Pass(tf.reshape(head.losses, shape), Params(gradients), output)
+
+
+def _sum(*gradients: Tensor | None) -> Tensor:
+    """A tied table has a gradient from the head and one from the input."""
+    first, *others = (each for each in gradients if each is not None)
+    return sum(others, first)

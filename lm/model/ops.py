@@ -1,13 +1,14 @@
 """The few TensorFlow idioms that the model is written in."""
 
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from lm.model.types import Tensor
 from lm.runtime import tf
 
-Weights = Mapping[str, tf.Tensor]
 F = TypeVar("F", bound=Callable[..., Any])
+Nest = TypeVar("Nest")
+Carry = TypeVar("Carry")
 
 
 def compiled(function: F) -> F:
@@ -28,11 +29,11 @@ def stage(function: F) -> F:
     """
     forward = compiled(function)
 
-    def floats(arguments: Any) -> list[tf.Tensor]:
+    def floats(arguments: Any) -> list[Tensor]:
         return [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x) and x.dtype.is_floating]
 
     @compiled
-    def backward(arguments: Any, upstream: Sequence[tf.Tensor]) -> Any:
+    def backward(arguments: Any, upstream: Sequence[Tensor]) -> Any:
         with tf.GradientTape() as tape:
             tape.watch(floats(arguments))
             outputs = tf.nest.flatten(function(*arguments))
@@ -40,7 +41,7 @@ def stage(function: F) -> F:
 
     def call(*arguments: Any) -> Any:
         @tf.custom_gradient
-        def with_gradient(*_floats: tf.Tensor) -> Any:
+        def with_gradient(*_floats: Tensor) -> Any:
             outputs = forward(*tf.nest.map_structure(_unwatched, arguments))
             return outputs, lambda *upstream: backward(arguments, upstream)
 
@@ -53,66 +54,60 @@ def _unwatched(x: Any) -> Any:
     return tf.stop_gradient(x) if tf.is_tensor(x) and x.dtype.is_floating else x
 
 
-def f32(tensor: tf.Tensor) -> tf.Tensor:
+def f32(tensor: Tensor) -> Tensor:
     return tf.cast(tensor, tf.float32)
 
 
-def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+def dense(x: Tensor, kernel: Tensor) -> Tensor:
     """`x @ kernel` as one matrix product over all leading axes, in x's precision."""
     flat = tf.reshape(x, [-1, kernel.shape[0]]) @ tf.cast(kernel, x.dtype)
     return tf.reshape(flat, [*(x.shape[:-1] if x.shape.rank > 2 else [-1]), kernel.shape[1]])
 
 
-def barrier(x: tf.Tensor) -> tf.Tensor:
-    """XLA moves no work across this."""
-    return importlib.import_module("tensorflow.compiler.tf2xla.python.xla").optimization_barrier(x)[
-        0
-    ]
-
-
-def transposed_times(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """a'b within XLA, for a narrow `a`. The barrier keeps the transposition out of the product: on
-    a CPU, a product with a transposed left operand runs at half speed."""
-    return barrier(tf.transpose(a)) @ b
-
-
-def scatter_sum(values: tf.Tensor, ids: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+def scatter_sum(values: Tensor, ids: Tensor, like: Tensor) -> Tensor:
     """The dense gradient of `gather(like, ids)`."""
     return tf.math.unsorted_segment_sum(values, ids, like.shape[0] or tf.shape(like)[0])
 
 
-def lookup(table: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+def lookup(table: Tensor, ids: Tensor) -> Tensor:
     """`gather` with a dense gradient: IndexedSlices with repeated ids break norms and Adam."""
 
     @tf.custom_gradient
-    def gather(table: tf.Tensor) -> Any:
+    def gather(table: Tensor) -> Any:
         return tf.gather(table, ids), lambda grad: scatter_sum(grad, ids, table)
 
     return gather(table)
 
 
-def _at(x: tf.Tensor, t: tf.Tensor) -> tf.Tensor:
+def map_leaves(function: Callable[..., Any], *nests: Any) -> Any:
+    """Over tuples and dicts of one structure. What is None in the first stays None."""
+    return tf.nest.map_structure(lambda *xs: None if xs[0] is None else function(*xs), *nests)
+
+
+def _slice_at(x: Tensor, t: Tensor) -> Tensor:
     """Outside XLA a GPU's int32 tensors stay on the host, where they can be sliced but not gathered."""
     return x[t] if x.dtype == tf.int32 else tf.gather(x, t)
 
 
 def scan(
-    body: Callable[[Any, Any], tuple[Any, Sequence[tf.Tensor]]],
-    carry: Any,
-    inputs: Mapping[str, tf.Tensor],
-    output_types: Sequence[tf.DType],
+    body: Callable[[Carry, Nest], tuple[Carry, Any]],
+    carry: Carry,
+    inputs: Nest,
+    output_types: Any,
     reverse: bool = False,
-) -> tuple[Any, list[tf.Tensor]]:
-    """Run `body(carry, inputs at t) -> (carry, outputs)` along axis 0, and stack the outputs."""
-    length = tf.shape(next(iter(inputs.values())))[0]
+) -> tuple[Carry, Any]:
+    """Run `body(carry, inputs at t) -> (carry, outputs)` along axis 0, and stack the outputs.
+    `output_types` has the outputs' structure, with a dtype for each."""
+    length = tf.shape(next(x for x in tf.nest.flatten(inputs) if x is not None))[0]
 
-    def step(i: tf.Tensor, carry: Any, stacks: list[tf.TensorArray]) -> Any:
+    def step(i: Tensor, carry: Carry, stacks: list[Any]) -> Any:
         t = length - 1 - i if reverse else i
-        carry, outputs = body(carry, {name: _at(x, t) for name, x in inputs.items()})
-        return i + 1, carry, [s.write(t, output) for s, output in zip(stacks, outputs, strict=True)]
+        carry, outputs = body(carry, map_leaves(lambda x: _slice_at(x, t), inputs))
+        pairs = zip(stacks, tf.nest.flatten(outputs), strict=True)
+        return i + 1, carry, [stack.write(t, output) for stack, output in pairs]
 
-    stacks = [tf.TensorArray(dtype, length) for dtype in output_types]
+    stacks = [tf.TensorArray(dtype, length) for dtype in tf.nest.flatten(output_types)]
     _, carry, stacks = tf.while_loop(
         lambda i, *_: i < length, step, (0, carry, stacks), parallel_iterations=1
     )
-    return carry, [stack.stack() for stack in stacks]
+    return carry, tf.nest.pack_sequence_as(output_types, [stack.stack() for stack in stacks])

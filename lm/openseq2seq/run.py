@@ -11,7 +11,7 @@ from lm.console import say
 from lm.errors import UserError
 from lm.openseq2seq import processed, translate, variables
 from lm.places import data_folder
-from lm.runs.checkpoints import Checkpoint
+from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder
 from lm.storage import atomic_folder, digest
 
@@ -79,9 +79,7 @@ def converted(logdir: Path, config: Config) -> RunFolder:
                         f"{logdir} has a vocabulary of {len(weights['output/table']):,}, and {folder} "
                         f"one of {len(corpus.counts):,}. Give the --processed_data_folder it was trained on."
                     )
-                checkpoint = Checkpoint(
-                    {"step": _step(index)}, {f"model/{k}": v for k, v in weights.items()}
-                )
+                checkpoint = Checkpoint({"step": _step(index)}, as_model(weights))
                 if number:
                     run.checkpoints.save_best(checkpoint)
                 else:

@@ -144,7 +144,7 @@ def _frozen(pattern: str, found: Settings) -> str | None:
     """Our variables whose old names match. One of ours can hold several of theirs."""
     layers, norm = len(found["model.layers"]), found.get("model.cell") == "layer_norm"
     frozen = []
-    for name, old_names in variables.old_names(layers, norm, found["model.tied"]).items():
+    for name, (old_names, _) in variables.origins(layers, norm, found["model.tied"]).items():
         matches = [bool(re.match(pattern, old)) for old in old_names]
         if any(matches) and not all(matches):
             raise UserError(

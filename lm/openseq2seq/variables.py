@@ -1,36 +1,67 @@
 """OpenSeq2Seq's variables: their names, and their values in our layout."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lm.errors import UserError
+from lm.spec.params import HostParams
 
 SCOPE = "ForwardPass/rnn_encoder_awd/"
 CELL = "decoder/multi_rnn_cell/cell_{}/weight_drop_layer_norm_basic_lstm_cell/"
 NORMS = ("input", "forget", "transform", "output", "state")  # In our order: i, f, g, o, c.
-Arrays = dict[str, NDArray[np.float32]]
+Array = NDArray[np.float32]
 
 
-def old_names(layers: int, layer_norm: bool, tied: bool) -> dict[str, list[str]]:
-    """For each of our variables, the old ones that it is made from."""
-    names = {"output/table": ["dense/kernel"], "output/bias": ["dense/bias"]}
+class Origin(NamedTuple):
+    old_names: list[str]
+    convert: Callable[..., Array]
+    """From those variables to our weight."""
+
+
+def _gates(x: Array) -> Array:
+    """From input, candidate, forget, output to our input, forget, candidate, output."""
+    i, g, f, o = np.split(x, 4, axis=-1)
+    return np.concatenate([i, f, g, o], -1)
+
+
+def origins(layers: int, layer_norm: bool, tied: bool, forget_bias: float = 0) -> dict[str, Origin]:
+    """For each of our weights. OpenSeq2Seq adds `forget_bias` at every step, and we store it."""
+
+    def with_forget_bias(bias: Array, parts: int) -> Array:
+        bias.reshape(parts, -1)[1] += forget_bias
+        return bias
+
+    found = {
+        "output/table": Origin(["dense/kernel"], np.transpose),
+        "output/bias": Origin(["dense/bias"], np.asarray),
+    }
     if not tied:
-        names["input/table"] = ["EncoderEmbeddingMatrix"]
+        found["input/table"] = Origin(["EncoderEmbeddingMatrix"], np.asarray)
     for i in range(layers):
         cell = CELL.format(i)
-        names[f"layer_{i}/kernel"] = names[f"layer_{i}/recurrent"] = [cell + "kernel"]
+        own = {  # Their kernel is both of our matrices, one above the other.
+            "kernel": Origin([cell + "kernel"], lambda x: _gates(x[: -(x.shape[1] // 4)])),
+            "recurrent": Origin([cell + "kernel"], lambda x: _gates(x[-(x.shape[1] // 4) :])),
+        }
         if layer_norm:
-            names[f"layer_{i}/norm_gain"] = [f"{cell}{norm}/gamma" for norm in NORMS]
-            names[f"layer_{i}/norm_bias"] = [f"{cell}{norm}/beta" for norm in NORMS]
+            gammas, betas = (
+                [f"{cell}{norm}/{last}" for norm in NORMS] for last in ("gamma", "beta")
+            )
+            own["norm_gain"] = Origin(gammas, lambda *x: np.stack(x))
+            own["norm_bias"] = Origin(betas, lambda *x: with_forget_bias(np.stack(x), 5))
         else:
-            names[f"layer_{i}/bias"] = [cell + "bias"]
-    return {name: [SCOPE + old for old in olds] for name, olds in names.items()}
+            own["bias"] = Origin([cell + "bias"], lambda x: with_forget_bias(_gates(x), 4))
+        found |= {f"layer_{i}/{name}": origin for name, origin in own.items()}
+    return {
+        name: Origin([SCOPE + x for x in olds], convert) for name, (olds, convert) in found.items()
+    }
 
 
-def read(prefix: str) -> tuple[Arrays, bool]:
+def read(prefix: str) -> tuple[dict[str, Array], bool]:
     """A checkpoint's variables below SCOPE, in float32, with any cell class's name made CELL's; and
     whether cuDNN trained them. It saves each layer as a plain cell too, beside its packed weights."""
     from lm.runtime import tf
@@ -52,37 +83,19 @@ def read(prefix: str) -> tuple[Arrays, bool]:
         raise UserError(f"Cannot read the checkpoint {prefix}: {error}") from None
 
 
-def _gates(x: NDArray[np.float32]) -> NDArray[np.float32]:
-    """From input, candidate, forget, output to our input, forget, candidate, output."""
-    i, g, f, o = np.split(x, 4, axis=-1)
-    return np.concatenate([i, f, g, o], -1)
-
-
-def converted(prefix: str, forget_bias: float) -> tuple[Arrays, dict[str, Any]]:
+def converted(prefix: str, forget_bias: float) -> tuple[HostParams, dict[str, Any]]:
     """A checkpoint as our weights, and the model settings that it implies."""
     old, cudnn = read(prefix)
     forget_bias = 0.0 if cudnn else forget_bias
     layers = sum(bool(re.search(r"cell_\d+/[^/]+/kernel$", name)) for name in old)
     if not layers or SCOPE + "dense/kernel" not in old:
         raise UserError(f"{prefix} is not a checkpoint of OpenSeq2Seq's LSTM language model.")
-    layer_norm, tied = (
-        any("gamma" in name for name in old),
-        SCOPE + "EncoderEmbeddingMatrix" not in old,
-    )
-    weights = {}
-    for name, sources in old_names(layers, layer_norm, tied).items():
-        if name == "output/bias" and sources[0] not in old:
-            continue
-        value = np.stack([old[source] for source in sources]) if "norm" in name else old[sources[0]]
-        if name == "output/table":
-            value = value.T
-        elif name.endswith(("kernel", "recurrent")):
-            units = value.shape[1] // 4
-            value = _gates(value[:-units] if name.endswith("kernel") else value[-units:])
-        elif name.startswith("layer") and name.endswith("bias"):
-            value = value if layer_norm else _gates(value)
-            value.reshape(4 + layer_norm, -1)[1] += forget_bias  # They add it at every step.
-        weights[name] = np.ascontiguousarray(value)
+    layer_norm = f"{SCOPE}{CELL.format(0)}state/gamma" in old
+    tied = SCOPE + "EncoderEmbeddingMatrix" not in old
+    weights = HostParams({})
+    for name, (old_names, convert) in origins(layers, layer_norm, tied, forget_bias).items():
+        if name != "output/bias" or old_names[0] in old:
+            weights[name] = np.ascontiguousarray(convert(*(old[each] for each in old_names)))
     return weights, {
         "model.embedding_size": len(weights["layer_0/kernel"]),
         "model.layers": [len(weights[f"layer_{i}/recurrent"]) for i in range(layers)],

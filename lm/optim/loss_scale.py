@@ -1,10 +1,26 @@
-"""Loss scaling for float16, as a pure function on a few scalars that stay on the device."""
+"""Loss scaling for float16, on a few scalars that stay on the device."""
 
 import math
+from typing import NamedTuple
 
 from lm.config import Config
-from lm.model.ops import Weights
+from lm.model.ops import map_leaves
+from lm.model.types import Params, Scalar
 from lm.runtime import tf
+
+
+class Scaler(NamedTuple):
+    scale: Scalar
+    ceiling: Scalar
+    """Falls on overflow and grows after clean steps. Backoff's scale is the ceiling. LogMax's stays
+    under it, because an overflow inside the model does not show in its statistics."""
+    clean: Scalar
+    """Steps since the ceiling last moved."""
+    # LogMax's running statistics of log2 of the largest gradient.
+    steps: Scalar
+    mean: Scalar
+    slow_mean: Scalar
+    slow_square: Scalar
 
 
 def in_use(config: Config) -> bool:
@@ -15,53 +31,47 @@ def _policy(config: Config) -> str | float:
     return config.loss_scaling if in_use(config) else 1.0
 
 
-def initial(config: Config) -> dict[str, float]:
-    """`ceiling` falls on overflow and grows after clean steps. Backoff's scale is the ceiling;
-    LogMax's stays under it, because an overflow inside the model does not show in its statistics."""
+def initial(config: Config) -> Scaler:
     settings = config.loss_scale
     first = min(max(settings.initial, settings.minimum), settings.maximum)
     ceiling = settings.maximum if config.loss_scaling == "LogMax" else first
-    statistics = dict.fromkeys(["clean", "count", "mean", "slow_mean", "slow_square"], 0.0)
-    return {"scale": first, "ceiling": ceiling, **statistics}
+    return Scaler(*(tf.constant(x, tf.float32) for x in (first, ceiling, 0, 0, 0, 0, 0)))
 
 
-def current(config: Config, state: Weights) -> tf.Tensor:
+def current(config: Config, scaler: Scaler) -> Scalar:
     policy = _policy(config)
-    return state["scale"] if isinstance(policy, str) else tf.constant(policy, tf.float32)
+    return tf.convert_to_tensor(scaler.scale if isinstance(policy, str) else policy, tf.float32)
 
 
-def _log_max(config: Config, state: Weights, gradients: Weights) -> tuple[tf.Tensor, Weights]:
+def _log_max(config: Config, old: Scaler, gradients: Params) -> Scaler:
     """Model log2 of the largest gradient as normal, and keep its upper tail in range."""
-    settings = config.loss_scale
+    settings, beta1, beta2 = config.loss_scale, config.loss_scale.beta1, config.loss_scale.beta2
     largest = tf.reduce_max([tf.reduce_max(tf.abs(g)) for g in gradients.values()])
-    x, count = tf.math.log(tf.maximum(largest, 1e-30)) / math.log(2), state["count"] + 1
-    new, unbiased = {"count": count}, {}
-    for name, beta, value in [
-        ("mean", settings.beta1, x),
-        ("slow_mean", settings.beta2, x),
-        ("slow_square", settings.beta2, x * x),
-    ]:
-        new[name] = beta * state[name] + (1 - beta) * value
-        unbiased[name] = new[name] / (1 - beta**count)
-    deviation = tf.sqrt(tf.maximum(unbiased["slow_square"] - unbiased["slow_mean"] ** 2, 0))
-    return 2 ** tf.floor(settings.log_max - unbiased["mean"] - settings.deviations * deviation), new
+    x = tf.math.log(tf.maximum(largest, 1e-30)) / math.log(2)
+    new = old._replace(
+        steps=old.steps + 1,
+        mean=beta1 * old.mean + (1 - beta1) * x,
+        slow_mean=beta2 * old.slow_mean + (1 - beta2) * x,
+        slow_square=beta2 * old.slow_square + (1 - beta2) * (x * x),
+    )
+    seen, slow_seen = 1 - beta1**new.steps, 1 - beta2**new.steps
+    variance = new.slow_square / slow_seen - (new.slow_mean / slow_seen) ** 2
+    margin = settings.deviations * tf.sqrt(tf.maximum(variance, 0))
+    target = 2 ** tf.floor(settings.log_max - new.mean / seen - margin)
+    return new._replace(scale=tf.clip_by_value(target, settings.minimum, old.ceiling))
 
 
-def advance(config: Config, state: Weights, gradients: Weights, finite: tf.Tensor) -> Weights:
-    """The state after a step with these unscaled gradients."""
+def advance(config: Config, old: Scaler, gradients: Params, finite: Scalar) -> Scaler:
+    """After a step with these unscaled gradients."""
     settings, policy = config.loss_scale, _policy(config)
     if not isinstance(policy, str):
-        return state
-    clean = tf.where(finite, state["clean"] + 1, 0.0)
+        return old
+    clean = tf.where(finite, old.clean + 1, 0.0)
     grows = clean >= settings.window
-    ceiling = state["ceiling"] * tf.where(grows, settings.factor, 1.0)
-    ceiling = tf.where(finite, ceiling, state["scale"] / settings.factor)
+    ceiling = old.ceiling * tf.where(grows, settings.factor, 1.0)
+    ceiling = tf.where(finite, ceiling, old.scale / settings.factor)
     ceiling = tf.clip_by_value(ceiling, settings.minimum, settings.maximum)
-    new = {**state, "clean": tf.where(grows, 0.0, clean), "ceiling": ceiling, "scale": ceiling}
+    new = old._replace(scale=ceiling, ceiling=ceiling, clean=tf.where(grows, 0.0, clean))
     if policy == "LogMax":
-        target, statistics = _log_max(config, state, gradients)
-        new |= {name: tf.where(finite, value, state[name]) for name, value in statistics.items()}
-        new["scale"] = tf.where(
-            finite, tf.clip_by_value(target, settings.minimum, ceiling), ceiling
-        )
+        return map_leaves(lambda *x: tf.where(finite, *x), _log_max(config, new, gradients), new)
     return new

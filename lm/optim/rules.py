@@ -1,31 +1,40 @@
-"""Update rules, as pure functions. They serve a whole variable and a block of rows alike."""
+"""Update rules. They serve a whole weight and the touched words' share of one alike."""
 
 import re
+from typing import NamedTuple
 
 from lm.config.groups import Larc, Optimizer
-from lm.model.ops import Weights
-from lm.model.weights import is_bias
+from lm.model.types import Scalar, Tensor
 from lm.runtime import tf
+from lm.spec.params import Param
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
+Moments = dict[str, Tensor]
+"""What a rule remembers of a weight's gradients: their running `mean`, their `square`, or both."""
 
 
-def _rule(settings: Optimizer, name: str) -> str:
-    if (
-        settings.kind == "muon"
-        and name.startswith("layer")
-        and name.endswith(("kernel", "recurrent"))
-    ):
+class Move(NamedTuple):
+    direction: Tensor
+    """What to subtract from the weight, in learning rates."""
+    moments: Moments
+
+
+def _rule(settings: Optimizer, param: Param) -> str:
+    if settings.kind == "muon" and param.role in ("input_matrix", "recurrent_matrix"):
         return "muon"
     return "adam" if settings.kind in ("adamw", "muon") else settings.kind
 
 
-def slot_names(settings: Optimizer, name: str) -> list[str]:
-    """Every slot starts at zero."""
-    rule = _rule(settings, name)
-    has_mean = rule in ("adam", "muon") or (rule != "adagrad" and settings.momentum > 0)
-    return ["mean"] * has_mean + ["square"] * (rule not in ("sgd", "muon"))
+def moment_names(settings: Optimizer, param: Param) -> list[str]:
+    """Each starts at zero."""
+    rule = _rule(settings, param)
+    names = []
+    if rule in ("adam", "muon") or (rule != "adagrad" and settings.momentum > 0):
+        names.append("mean")
+    if rule not in ("sgd", "muon"):
+        names.append("square")
+    return names
 
 
 def weight_decay(settings: Optimizer) -> float:
@@ -34,12 +43,12 @@ def weight_decay(settings: Optimizer) -> float:
     return settings.weight_decay
 
 
-def with_l2(settings: Optimizer, name: str, gradient: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    applies = settings.l2 and not is_bias(name) and re.match(settings.l2_variables, name)
+def with_l2(settings: Optimizer, param: Param, gradient: Tensor, weight: Tensor) -> Tensor:
+    applies = settings.l2 and param.is_matrix and re.match(settings.l2_variables, param.name)
     return gradient + settings.l2 * weight if applies else gradient
 
 
-def with_larc(larc: Larc, gradient: tf.Tensor, weight: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+def with_larc(larc: Larc, gradient: Tensor, weight: Tensor, rate: Scalar) -> Tensor:
     """Layer-wise adaptive rate control (You et al. 2017)."""
     if larc.eta is None:
         return gradient
@@ -49,7 +58,7 @@ def with_larc(larc: Larc, gradient: tf.Tensor, weight: tf.Tensor, rate: tf.Tenso
     return gradient * tf.maximum(trust, larc.min_update)
 
 
-def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
+def orthogonalised(matrix: Tensor) -> Tensor:
     """Push every singular value toward 1, as Muon does (Jordan et al. 2024)."""
     if matrix.shape[0] > matrix.shape[1]:
         return tf.transpose(orthogonalised(tf.transpose(matrix)))
@@ -61,28 +70,26 @@ def orthogonalised(matrix: tf.Tensor) -> tf.Tensor:
     return x
 
 
-def direction(
-    settings: Optimizer, name: str, g: tf.Tensor, slots: Weights, count: tf.Tensor
-) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-    """What to subtract, in learning rates, at update number `count`; and the new slots."""
-    beta1, beta2, rule = settings.beta1, settings.beta2, _rule(settings, name)
+def move(settings: Optimizer, param: Param, g: Tensor, old: Moments, count: Scalar) -> Move:
+    """For the gradient `g`, at update number `count`."""
+    beta1, beta2, rule = settings.beta1, settings.beta2, _rule(settings, param)
     new = {}
     if rule == "muon":
-        new["mean"] = beta1 * slots["mean"] + g
+        new["mean"] = beta1 * old["mean"] + g
         size = settings.muon_scale * max(g.shape) ** 0.5
-        return size * orthogonalised(g + beta1 * new["mean"]), new
+        return Move(size * orthogonalised(g + beta1 * new["mean"]), new)
     if rule == "adagrad":
-        new["square"] = slots["square"] + g * g
-        return g * tf.math.rsqrt(settings.initial_accumulator + new["square"]), new
+        new["square"] = old["square"] + g * g
+        return Move(g * tf.math.rsqrt(settings.initial_accumulator + new["square"]), new)
     if rule != "sgd":
-        new["square"] = beta2 * slots["square"] + (1 - beta2) * g * g
+        new["square"] = beta2 * old["square"] + (1 - beta2) * g * g
     if rule == "adam":
-        new["mean"] = beta1 * slots["mean"] + (1 - beta1) * g
+        new["mean"] = beta1 * old["mean"] + (1 - beta1) * g
         root = tf.sqrt(new["square"] * (1 / (1 - beta2**count)))
-        return new["mean"] * (1 / (1 - beta1**count)) / (root + settings.epsilon), new
+        return Move(new["mean"] * (1 / (1 - beta1**count)) / (root + settings.epsilon), new)
     if rule == "rmsprop":  # beta2 ** count is what remains of a mean square that started at 1.
         g *= tf.math.rsqrt(new["square"] + beta2**count + settings.epsilon)
-    if "mean" not in slots:
-        return g, new
-    new["mean"] = settings.momentum * slots["mean"] + g
-    return g + settings.momentum * new["mean"] if settings.nesterov else new["mean"], new
+    if "mean" not in old:
+        return Move(g, new)
+    new["mean"] = settings.momentum * old["mean"] + g
+    return Move(g + settings.momentum * new["mean"] if settings.nesterov else new["mean"], new)

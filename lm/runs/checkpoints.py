@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lm.console import warn
 from lm.errors import UserError
+from lm.spec.params import HostParams
 from lm.storage import PARTIAL, atomic_file, check_format
 
 FORMAT = 1
@@ -26,8 +27,22 @@ class Checkpoint(NamedTuple):
     arrays: Arrays
 
 
+class SavedModel(NamedTuple):
+    progress: dict[str, Any]
+    weights: HostParams
+
+
+def as_model(weights: HostParams) -> Arrays:
+    """Under the keys of the weights to use, where those differ from the ones being trained."""
+    return {f"model/{name}": value for name, value in weights.items()}
+
+
+def weights_in(arrays: Arrays) -> HostParams:
+    return HostParams({name: arrays[key] for name, key in _model_names(list(arrays)).items()})
+
+
 def _model_names(names: list[str]) -> dict[str, str]:
-    """The model to use is under model/ where it differs from the weights being trained."""
+    """Each weight's key: under model/ if it is there, else under weights/."""
     return {
         name.removeprefix(prefix): name
         for prefix in ("weights/", "model/")
@@ -72,9 +87,12 @@ class Checkpoints:
     def read_training_state(self) -> Checkpoint:
         return self._read(list(self.steps().values()), _training_names)
 
-    def read_model(self, best: bool) -> Checkpoint:
+    def read_model(self, best: bool) -> SavedModel:
         paths = [*self.folder.glob(BEST), *self.steps().values()]
-        return self._read(paths if best else [*self.steps().values()] or paths, _model_names)
+        progress, arrays = self._read(
+            paths if best else [*self.steps().values()] or paths, _model_names
+        )
+        return SavedModel(progress, HostParams(arrays))
 
     def _write(self, name: str, checkpoint: Checkpoint, keep: int | None) -> None:
         self.folder.mkdir(exist_ok=True)

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from lm.config import Config
+from lm.config.merge import HARDWARE
 from lm.config.overrides import explain, flatten
 from lm.corpus.store import Corpus
 from lm.errors import UserError
@@ -20,7 +21,6 @@ FORMAT = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 Continue = bool | Literal["auto"]
-HARDWARE = ("device", "num_gpus", "gpu_ids", "use_horovod", "use_cudnn")
 # A checkpoint's arrays follow these, so a run cannot be continued with other values.
 FIXED_ON_RESUME = ("model.", "optimizer.kind", "optimizer.freeze", "averaging.kind")
 

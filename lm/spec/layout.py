@@ -1,28 +1,47 @@
-"""How the output vocabulary is laid out, which both the host batches and the model follow."""
+"""How the output vocabulary is laid out, which both the batches and the model follow."""
 
+import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 from lm.config.groups import Model
 
 
 @dataclass(frozen=True)
 class Band:
-    """Ids `start` to `stop`, with vectors of `width`. Its variables' names end in `suffix`."""
+    """Ids `start` to `stop`, which share a table of vectors of `width`."""
 
+    number: int
     start: int
     stop: int
     width: int
-    suffix: str
 
     @property
     def size(self) -> int:
         return self.stop - self.start
 
+    def _name(self, kind: str) -> str:
+        return f"output/{kind}_{self.number}" if self.number else f"output/{kind}"
+
+    # The names of its weights. A model may lack the last two.
+
+    @property
+    def table(self) -> str:
+        return self._name("table")
+
+    @property
+    def bias(self) -> str:
+        return self._name("bias")
+
+    @property
+    def projection(self) -> str:
+        return self._name("projection")
+
 
 @dataclass(frozen=True)
 class Layout:
     vocab_size: int
-    softmax: str
+    softmax: Literal["full", "sampled", "adaptive"]
     bands: tuple[Band, ...]
     """One band, or the adaptive softmax's shortlist and then its clusters."""
     num_sampled: int
@@ -32,13 +51,14 @@ class Layout:
     def clusters(self) -> tuple[Band, ...]:
         return self.bands[1:]
 
+    def classes(self, band: Band) -> int:
+        """The size of a band's softmax. The shortlist's ends with an entry for each cluster."""
+        return band.size + (0 if band.number else len(self.clusters))
 
-def output_width(model: Model) -> int:
-    return model.embedding_size if model.projection or model.tied else model.layers[-1]
 
-
-def layout(model: Model, vocab_size: int) -> Layout:
-    """Cutoffs and sample counts past the vocabulary's end are dropped."""
+def layout(model: Model, vocab_size: int, width: int) -> Layout:
+    """For a softmax that reads vectors of `width`. Cutoffs and sample counts past the vocabulary's
+    end are dropped."""
     softmax, note = model.softmax, ""
     cutoffs = [cutoff for cutoff in model.cutoffs if cutoff < vocab_size and softmax == "adaptive"]
     if softmax == "adaptive" and len(cutoffs) < len(model.cutoffs):
@@ -48,13 +68,13 @@ def layout(model: Model, vocab_size: int) -> Layout:
         softmax = "full"
     if softmax == "adaptive" and not cutoffs:
         softmax = "full"
-    edges = [0, *cutoffs, vocab_size]
-    widths = (max(1, int(output_width(model) / model.cluster_shrink**i)) for i in range(len(edges)))
     bands = tuple(
-        Band(start, stop, width, f"_{i}" if i else "")
-        for i, (start, stop, width) in enumerate(zip(edges, edges[1:], widths, strict=False))
+        Band(i, start, stop, max(1, int(width / model.cluster_shrink**i)))
+        for i, (start, stop) in enumerate(itertools.pairwise([0, *cutoffs, vocab_size]))
     )
-    return Layout(vocab_size, softmax, bands, model.num_sampled * (softmax == "sampled"), note)
+    return Layout(
+        vocab_size, softmax, bands, model.num_sampled if softmax == "sampled" else 0, note
+    )
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -17,17 +17,17 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
         trainer = Trainer(config, corpus, replicas)
         summary.announce(trainer)
         # Each window length is compiled when it is first met, so one step of each goes first.
-        firsts = {trainer.batches.windows.at(step).shape: step for step in reversed(range(steps))}
+        firsts = {trainer.builder.windows.at(step).shape: step for step in reversed(range(steps))}
         order = sorted(range(steps), key=lambda step: step not in firsts.values())
-        batches, meter = feed(trainer.batches, replicas, order), Meter(trainer)
+        batches, meter = feed(trainer.builder, replicas, order), Meter(trainer)
         for done, step in enumerate(order):
             if done == untimed:
-                trainer.counters()
+                trainer.read()
                 meter.read()
             rate = learning_rate(config, step, trainer.total_steps, trainer.steps_per_epoch)
             trainer.step(meter.take(batches), rate)
             replicas.watchdog.beat()
-        counters = trainer.counters()
-        facts = {name: counters[name] for name in ("loss", "grad_norm")}
+        reading = trainer.read()
+        facts = {"loss": reading.loss, "grad_norm": reading.grad_norm}
         facts |= {"steps": steps - untimed, "replicas": replicas.count, "rank": replicas.rank}
         return meter.read() | facts

@@ -8,15 +8,15 @@ from lm.console import say, warn
 from lm.corpus.store import Corpus
 from lm.distribute.replicas import Replicas
 from lm.distribute.start import start
+from lm.engines.tensorflow import TensorFlowEngine
 from lm.errors import UserError
 from lm.inference.model import LanguageModel
-from lm.model.network import within
 from lm.runs import logs
-from lm.runs.checkpoints import Arrays
+from lm.runs.checkpoints import Arrays, as_model, weights_in
 from lm.runs.folder import RunFolder
 from lm.runs.report import write_report
-from lm.training import summary, transfer
-from lm.training.loop import Loop
+from lm.training import loop, snapshots, summary, transfer
+from lm.training.monitor import Monitor
 from lm.training.options import Options
 from lm.training.progress import Progress
 from lm.training.stopping import Stopper
@@ -58,7 +58,9 @@ def _set_up(
             arrays.update(checkpoint.arrays)
             return checkpoint.progress
         if config.load_model:
-            arrays.update(transfer.starting_weights(RunFolder(config.load_model), config, corpus))
+            arrays.update(
+                as_model(transfer.starting_weights(RunFolder(config.load_model), config, corpus))
+            )
         return None
 
     def write() -> None:
@@ -73,9 +75,9 @@ def _set_up(
 
     saved = replicas.from_chief(read)
     arrays = replicas.broadcast(arrays)
-    trainer = Trainer(config, corpus, replicas, within(arrays, "weights") if saved else arrays)
+    trainer = Trainer(config, corpus, replicas, weights_in(arrays))
     if saved:
-        trainer.restore(arrays)
+        snapshots.restore(trainer, arrays)
     replicas.from_chief(write)
     summary.announce(trainer)
     if saved:
@@ -93,16 +95,16 @@ def train(config: Config, corpus: Corpus, options: Options, stopper: Stopper) ->
     with start(config) as replicas, stopper.listening(), ExitStack() as stack:
         _check_same_job(config, corpus, replicas)
         trainer, progress = _set_up(config, corpus, replicas, run, options, stack)
-        stopped = Loop(trainer, run, progress, options.validates, options.profile).train(stopper)
+        monitor = Monitor(trainer, run, progress, options.profile)
+        stopped = loop.train(trainer, progress, monitor, stopper, options.validates)
         if stopped:
             say(
                 f"Stopped by {stopped} and saved at step {progress.step}. Add --continue_learning to go on."
             )
         if stopped != "signal" and replicas.is_chief:
-            model = LanguageModel(
-                config, corpus.tokenizer, trainer.states[0].model(), replicas.devices[0]
-            )
-            say(f"Report: {write_report(run, model)}")
+            weights, device = trainer.variables[0].model(), replicas.devices[0]
+            engine = TensorFlowEngine(config, corpus.tokenizer, weights, device)
+            say(f"Report: {write_report(run, LanguageModel(config, corpus.tokenizer, engine))}")
         replicas.total(0)  # A launcher ends every rank when the first one exits.
     validation = (
         progress.last_validation if progress.last_validation.get("step") == progress.step else {}

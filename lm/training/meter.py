@@ -1,6 +1,5 @@
 """Throughput, arithmetic rate, time spent waiting for data, and memory."""
 
-import math
 import resource
 import sys
 import time
@@ -8,35 +7,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lm.model.ops import Weights
-from lm.model.weights import is_bias
-from lm.runtime import tf
+import numpy as np
+
+from lm.batches.batch import Batch
+from lm.distribute import devices
+from lm.training.feed import Batches
 from lm.training.trainer import Trainer
 
 
-def flops_per_token(trainer: Trainer) -> float:
-    """Six for each weight that a token meets in a matrix product, forward and backward."""
-    layout, counts = trainer.layout, trainer.corpus.counts
-    sizes = {k: math.prod(v) for k, v in trainer.shapes.items() if not is_bias(k)}
-    met = float(
-        sum(size for name, size in sizes.items() if name.startswith(("layer", "projection")))
-    )
-    met += layout.num_sampled * layout.bands[0].width or sizes["output/table"]
-    for band in layout.clusters:
-        share = counts[band.start : band.stop].sum() / counts.sum()
-        met += share * sum(
-            sizes.get(f"output/{name}{band.suffix}", 0) for name in ("table", "projection")
-        )
-    return 6 * met
+def bytes_exchanged(trainer: Trainer, batch: Batch[Any]) -> int:
+    """The gradients that one replica hands to the all-reduce for this batch."""
+    if trainer.replicas.count == 1:
+        return 0
+    spec, values = trainer.spec, 0
+    for name in trainer.train_step.trained:
+        if batch.sample and name in spec.sparse:
+            values += spec.size(name) // spec.layout.vocab_size * batch.sample.touched.shape[0]
+        else:
+            values += spec.size(name)
+    return values * np.dtype(trainer.config.cluster.wire_dtype).itemsize
 
 
-def peak_memory(trainer: Trainer) -> dict[str, float]:
+def _peak_rss_gib() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
-    peaks = {"peak_rss_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}
-    if trainer.replicas.gpu:
-        used = map(tf.config.experimental.get_memory_info, trainer.replicas.devices)
-        peaks["peak_gpu_gib"] = max(each["peak"] for each in used) / 2**30
-    return peaks
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 
 
 class Meter:
@@ -44,7 +38,7 @@ class Meter:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self._flops = flops_per_token(trainer)
+        self._flops = trainer.spec.flops_per_token(trainer.corpus.counts)
         self._restart()
 
     def _restart(self) -> None:
@@ -52,13 +46,13 @@ class Meter:
         self._waited = 0.0
         self._steps = self._tokens = self._bytes = 0
 
-    def take(self, feed: Iterator[tuple[Weights, ...]]) -> tuple[Weights, ...]:
+    def take(self, feed: Iterator[Batches]) -> Batches:
         asked = time.perf_counter()
         batches = next(feed)
         self._waited += time.perf_counter() - asked
         self._steps += 1
-        self._tokens += batches[0]["inputs"].shape[1] * self.trainer.rows
-        self._bytes += self.trainer.bytes_exchanged(batches[0])
+        self._tokens += batches[0].parts.inputs.shape[1] * self.trainer.global_batch
+        self._bytes += bytes_exchanged(self.trainer, batches[0])
         return batches
 
     @contextmanager
@@ -75,6 +69,7 @@ class Meter:
             "flops_per_second": self._tokens * self._flops / seconds,
             "data_wait_share": self._waited / seconds,
             "bytes_per_step": self._bytes // max(1, self._steps),
+            "peak_rss_gib": _peak_rss_gib(),
         }
         self._restart()
-        return reading | peak_memory(self.trainer)
+        return reading | devices.peak_memory(self.trainer.replicas.devices)

@@ -1,129 +1,97 @@
-"""All that training changes, as one flat dict of variables on one replica's device.
-
-weights/NAME, average/NAME, mean/NAME, square/NAME   a weight, its average and its optimizer slots
-carried/h_N, carried/c_N   the recurrent state of this replica's rows, [iter_size, batch, units]
-scaler/...                 the loss scale
-count/..., log/...         counters, and sums for the next line of the log
-clock, stamps              see `lazy`
-"""
+"""All that a training step changes, as one value."""
 
 import re
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from lm.config import Config
 from lm.errors import UserError
-from lm.model.network import within
-from lm.model.ops import Weights
-from lm.model.weights import ROW_WEIGHTS, HostWeights
-from lm.optim import lazy, loss_scale, rules
-from lm.runs.checkpoints import Arrays
+from lm.model.types import Params, Scalar, State
+from lm.optim import catch_up, loss_scale, rules
 from lm.runtime import tf
-from lm.spec.layout import Layout
-
-COUNTS = ("updates", "skipped", "skipped_in_a_row", "averaged")
-LOG = ("loss_sum", "steps", "grad_norm")
+from lm.spec.model import ModelSpec
+from lm.spec.params import HostParams
 
 
-def _trained(config: Config, names: list[str]) -> tuple[str, ...]:
+class Counters(NamedTuple):
+    updates: Scalar
+    skipped: Scalar
+    skipped_in_a_row: Scalar
+    averaged: Scalar
+
+
+class Log(NamedTuple):
+    """For the next loss report."""
+
+    loss_sum: Scalar
+    steps: Scalar
+    grad_norm: Scalar
+
+
+class TrainState(NamedTuple):
+    params: Params
+    moments: dict[str, rules.Moments]
+    """For each weight that is trained."""
+    average: Params
+    """Empty without averaging."""
+    clock: catch_up.Clock | None
+    """With a sampled softmax, if there is weight decay or averaging."""
+    carried: State
+    """The recurrent state of this replica's rows; each part is [iter_size, B, size]."""
+    scaler: loss_scale.Scaler
+    counters: Counters
+    log: Log
+
+
+class Controls(NamedTuple):
+    """What the host decides for a step."""
+
+    rate: Scalar
+    averaging: Scalar
+    """1 once averaged SGD has begun to average."""
+
+
+def trained_names(config: Config, spec: ModelSpec) -> tuple[str, ...]:
     pattern = config.optimizer.freeze
-    trained = tuple(name for name in names if not (pattern and re.match(pattern, name)))
-    if not trained or (pattern and len(trained) == len(names)):
+    trained = tuple(name for name in spec.params if not (pattern and re.match(pattern, name)))
+    if not trained or (pattern and len(trained) == len(spec.params)):
         raise UserError(
             f"optimizer.freeze={pattern} matches {'none' if trained else 'all'} of the variables: "
-            f"{', '.join(names)}."
+            f"{', '.join(spec.params)}."
         )
     return trained
 
 
-class TrainState:
-    def __init__(self, config: Config, layout: Layout, weights: HostWeights, device: str) -> None:
-        self.device = device
-        self.vocab_size = layout.vocab_size
-        self.trained = _trained(config, list(weights))
-        averages = config.averaging.kind != "none"
-        decays = rules.weight_decay(config.optimizer) > 0
-        self.lazy = bool(layout.num_sampled) and (averages or decays)
-        self.differs_from_model = averages or self.lazy
-
-        first: dict[str, Any] = {f"weights/{name}": value for name, value in weights.items()}
-        for name in self.trained:
-            for slot in rules.slot_names(config.optimizer, name):
-                first[f"{slot}/{name}"] = tf.TensorShape(weights[name].shape)
-            if averages:
-                first[f"average/{name}"] = weights[name]
-        for i, units in enumerate(config.model.layers):
-            shape = tf.TensorShape([config.iter_size, config.batch_size_per_gpu, units])
-            first |= {f"carried/h_{i}": shape, f"carried/c_{i}": shape}
-        first |= {f"scaler/{k}": np.float32(v) for k, v in loss_scale.initial(config).items()}
-        first |= {f"count/{name}": np.int64(0) for name in COUNTS}
-        first |= {f"log/{name}": np.float64(0) for name in LOG}
-        if self.lazy:
-            first |= {
-                "clock": np.array(lazy.START),
-                "stamps": np.tile(lazy.START, (self.vocab_size, 1)),
-            }
-
-        self.by_row = [
-            key
-            for key in first
-            if layout.num_sampled and (key == "stamps" or key.partition("/")[2] in ROW_WEIGHTS)
-        ]
-        """Variables that a step reads and writes by rows. Each ends with a spare row for padding."""
-        with tf.device(device):
-            self.variables = {k: tf.Variable(self._padded(k, v), False) for k, v in first.items()}
-
-    def _padded(self, key: str, value: Any) -> Any:
-        """A shape stands for zeros, which are made on the device."""
-        spare = key in self.by_row
-        if isinstance(value, tf.TensorShape):
-            return tf.zeros([value[0] + spare, *value[1:]])
-        return np.concatenate([value, np.zeros_like(value[:1])]) if spare else value
-
-    def read(self, scope: str) -> dict[str, tf.Tensor]:
-        """The variables under `scope`, but for those that go by rows."""
-        whole = {key: value for key, value in self.variables.items() if key not in self.by_row}
-        return {name: value.read_value() for name, value in within(whole, scope).items()}
-
-    def _present(self, rows: Weights) -> Weights:
-        return (
-            lazy.caught_up(rows, self.variables["clock"].read_value(), self.trained)
-            if self.lazy
-            else rows
+def initial_state(config: Config, spec: ModelSpec, weights: HostParams) -> TrainState:
+    """On the current device. The sparse weights end with a spare word, at which padding points."""
+    params = Params({})
+    for name in spec.params:
+        value = weights[name]
+        spare = [np.zeros_like(value[:1])]
+        params[name] = tf.constant(
+            np.concatenate([value, *spare]) if name in spec.sparse else value
         )
-
-    def gather_rows(self, block: tf.Tensor) -> Weights:
-        return self._present({key: self.variables[key].sparse_read(block) for key in self.by_row})
-
-    def scatter_rows(self, block: tf.Tensor, rows: Weights) -> None:
-        for key, values in rows.items():
-            self.variables[key].scatter_update(tf.IndexedSlices(values, block))
-
-    def model(self) -> dict[str, tf.Tensor]:
-        """The weights to evaluate: averaged, and caught up. The state itself is left as it is."""
-        with tf.device(self.device):
-            rows = {
-                key: self.variables[key][: self.vocab_size]
-                for key in self.by_row
-                if key.startswith(("weights/", "average/", "stamps"))
-            }
-            rows = dict(self._present(rows))
-            return {
-                name: value
-                for scope in ("weights", "average")
-                for name, value in (self.read(scope) | within(rows, scope)).items()
-            }
-
-    def to_host(self) -> Arrays:
-        """Copies, without the spare row and the carried state."""
-        return {
-            key: variable.numpy()[:-1] if key in self.by_row else np.asarray(variable.numpy())
-            for key, variable in self.variables.items()
-            if not key.startswith("carried/")
+    trained, averages = trained_names(config, spec), config.averaging.kind != "none"
+    moments = {
+        name: {
+            kind: tf.zeros_like(params[name])
+            for kind in rules.moment_names(config.optimizer, spec.params[name])
         }
-
-    def load(self, arrays: Arrays) -> None:
-        with tf.device(self.device):
-            for key, variable in self.variables.items():
-                variable.assign(self._padded(key, arrays[key]).reshape(variable.shape))
+        for name in trained
+    }
+    clock = None
+    if spec.sparse and (averages or rules.weight_decay(config.optimizer)):
+        now = tf.constant(catch_up.START, tf.float64)
+        clock = catch_up.Clock(now, tf.tile(now[None], [spec.layout.vocab_size + 1, 1]))
+    rows = [config.iter_size, config.batch_size_per_gpu]
+    return TrainState(
+        params,
+        moments,
+        Params({name: params[name] for name in trained if averages}),
+        clock,
+        tuple(tuple(tf.zeros([*rows, n]) for _, n in layer.state_sizes) for layer in spec.layers),
+        loss_scale.initial(config),
+        Counters(*(tf.zeros([], tf.int64) for _ in Counters._fields)),
+        Log(*(tf.zeros([], tf.float64) for _ in Log._fields)),
+    )

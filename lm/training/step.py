@@ -1,83 +1,77 @@
-"""The training step, the same for one device and for every backend. It takes dense tensors alone."""
+"""The training step: from a state and a batch to the next state, alike for every backend."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
-from lm.batches.builder import SHARED
+from lm.batches.batch import Batch, Part
 from lm.config import Config
-from lm.distribute.replicas import Replicas
-from lm.model.dropout import Noise
-from lm.model.gradients import window_gradients
-from lm.model.network import Network, within
-from lm.model.ops import Weights, compiled, scan
+from lm.kernels.plan import Plan
+from lm.model.dropout import Dropout
+from lm.model.gradients import Objective
+from lm.model.network import Network
+from lm.model.ops import compiled, map_leaves, scan
+from lm.model.types import Params, Scalar, State, Tensor, only
 from lm.optim import loss_scale
 from lm.runtime import tf
-from lm.training.state import TrainState
-from lm.training.update import update
+from lm.spec.model import ModelSpec
+from lm.training.state import Controls, TrainState, trained_names
+from lm.training.update import apply_update
+from lm.training.variables import in_place
+
+AllSum = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""Sums each tensor over all replicas."""
+Totals = tuple[Scalar, Params]
+"""A loss, and its gradients."""
+
+
+class TrainStep:
+    def __init__(self, config: Config, spec: ModelSpec, plan: Plan, replicas: int) -> None:
+        self.config, self.replicas = config, replicas
+        self.trained = trained_names(config, spec)
+        network = Network(spec, plan.recurrence, plan.dtype)
+        self.objective = Objective(network, plan.head_kernel, self.trained)
+        self.apply_update = in_place(functools.partial(apply_update, config, spec))
+
+    def __call__(
+        self, state: TrainState, batch: Batch[Tensor], controls: Controls, all_sum: AllSum
+    ) -> TrainState:
+        (loss, gradients), carried = self.loss_and_grads(state, batch)
+        sent = [tf.cast(gradients[name], self.config.cluster.wire_dtype) for name in self.trained]
+        loss, *sums = all_sum([loss, *sent])
+        gradients = Params(dict(zip(self.trained, sums, strict=True)))
+        return self.apply_update(state, gradients, loss, controls)._replace(carried=carried)
+
+    def loss_and_grads(self, state: TrainState, batch: Batch[Tensor]) -> tuple[Totals, State]:
+        """This replica's share of the mean loss and of the scaled loss's gradients, and the
+        recurrent state at the window's end."""
+        params, carried = map_leaves(tf.convert_to_tensor, (state.params, state.carried))
+        tokens = batch.parts.inputs.shape.num_elements() * self.replicas
+        token_weight = loss_scale.current(self.config, state.scaler) / tokens
+
+        def one_part(part: Part[Tensor], before: State) -> tuple[Totals, State]:
+            dropout = Dropout(self.config.dropout, batch.dropout_key, part.global_rows)
+            done = self.objective(params, part, batch.sample, before, dropout, token_weight)
+            return (tf.reduce_sum(done.losses), done.gradients), done.output.state
+
+        def accumulate(totals: Totals, inputs: tuple[Part[Tensor], State]) -> tuple[Totals, State]:
+            more, after = one_part(*inputs)
+            return map_leaves(lambda a, b: tf.ensure_shape(a + b, a.shape), totals, more), after
+
+        parts = (batch.parts, _usable(carried, batch.carries_state))
+        if self.config.iter_size == 1:
+            (loss, gradients), after = one_part(*map_leaves(lambda x: x[0], parts))
+            after = map_leaves(lambda x: x[None], after)
+        else:
+            zeros = (tf.zeros([]), map_leaves(tf.zeros_like, only(params, self.trained)))
+            types = map_leaves(lambda x: x.dtype, carried)
+            (loss, gradients), after = scan(accumulate, zeros, parts, types)
+        return (loss / tokens, gradients), after
 
 
 @compiled
-def _usable(carried: Weights, carry: tf.Tensor) -> Weights:
+def _usable(carried: State, carries_state: Scalar) -> State:
     """Zero the state if it does not carry over, and in rows where it is not finite: those would
     otherwise spoil every later step."""
-    sums = sum(tf.reduce_sum(part, -1, keepdims=True) for part in carried.values())
-    usable = tf.math.is_finite(sums) & (carry > 0)
-    return {name: tf.where(usable, part, 0.0) for name, part in carried.items()}
-
-
-class ReplicaStep:
-    def __init__(
-        self, config: Config, network: Network, replicas: Replicas, state: TrainState
-    ) -> None:
-        self.config, self.network, self.replicas, self.state = config, network, replicas, state
-        self.update = compiled(lambda *arguments: update(config, state, *arguments))
-
-    def _window(self, weights: Weights, batch: Weights, token_weight: tf.Tensor) -> Any:
-        layers = range(len(self.config.model.layers))
-        before = [(batch[f"h_{i}"], batch[f"c_{i}"]) for i in layers]
-        noise = Noise(batch["key"], batch["rows"])
-        losses, gradients, output = window_gradients(
-            self.network, weights, self.state.trained, batch, before, token_weight, noise
-        )
-        return (tf.reduce_sum(losses), gradients), [part for pair in output.state for part in pair]
-
-    def gradients(self, weights: Weights, batch: Weights) -> tuple[tf.Tensor, Weights]:
-        """This replica's share of the mean loss, and of the scaled loss's gradients."""
-        tokens = batch["inputs"].shape.num_elements() * self.replicas.count
-        token_weight = loss_scale.current(self.config, self.state.read("scaler")) / tokens
-        carried = self.state.read("carried")
-        shared = {name: value for name, value in batch.items() if name in SHARED}
-        parts = {name: value for name, value in batch.items() if name not in SHARED}
-        parts |= _usable(carried, batch["carry"])
-
-        def accumulate(totals: Any, part: Weights) -> Any:
-            results, after = self._window(weights, {**shared, **part}, token_weight)
-            return tf.nest.map_structure(_add, totals, results), after
-
-        if self.config.iter_size == 1:
-            part = {name: value[0] for name, value in parts.items()}
-            (loss, gradients), after = self._window(weights, shared | part, token_weight)
-            after = [value[None] for value in after]
-        else:
-            zeros = (0.0, {name: tf.zeros_like(weights[name]) for name in self.state.trained})
-            (loss, gradients), after = scan(accumulate, zeros, parts, [tf.float32] * len(carried))
-        for name, value in zip(carried, after, strict=True):
-            self.state.variables[f"carried/{name}"].assign(value)
-        return loss / tokens, gradients
-
-    def __call__(self, batch: Weights, controls: tf.Tensor) -> None:
-        """`controls` are the learning rate, and whether averaging has begun."""
-        rows = self.state.gather_rows(batch["block"]) if self.state.by_row else {}
-        loss, gradients = self.gradients(
-            self.state.read("weights") | within(rows, "weights"), batch
-        )
-        wire = self.config.cluster.wire_dtype
-        sent = [tf.cast(gradient, wire) for gradient in gradients.values()]
-        loss, *sums = self.replicas.sum([loss, *sent])
-        summed = dict(zip(gradients, sums, strict=True))
-        rows = self.update(rows, summed, loss, controls[0], controls[1])
-        if rows:
-            self.state.scatter_rows(batch["block"], rows)
-
-
-def _add(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
-    return tf.ensure_shape(total + part, tf.convert_to_tensor(total).shape)
+    sums = sum(tf.reduce_sum(part, -1, keepdims=True) for part in tf.nest.flatten(carried))
+    usable = tf.math.is_finite(sums) & (carries_state > 0)
+    return map_leaves(lambda part: tf.where(usable, part, 0.0), carried)

@@ -113,6 +113,33 @@ def test_multi_worker_mirrored(size, precision, expected, tiny, tmp_path):
     )
 
 
+COLLECTIVES = """
+import sys
+import numpy as np
+import lm
+from lm.distribute import replicas as interface
+from lm.distribute.start import start
+
+interface.PIECE_WORDS = 5
+random = np.random.default_rng(0)
+arrays = {"long": random.random((7, 9), "f4"), "odd": np.arange(3, dtype="u1"), "one": np.array(-0.0)}
+with start(lm.Config(device="cpu", use_horovod=sys.argv[1] == "horovod")) as replicas:
+    found = replicas.broadcast(arrays if replicas.is_chief else {})
+    ours, theirs = ([(k, v.shape, v.tobytes()) for k, v in x.items()] for x in (found, arrays))
+    assert ours == theirs
+    rows = np.arange(12, dtype="f4").reshape(6, 2)
+    np.testing.assert_equal(replicas.gather(rows[2 * replicas.rank :][:2]), rows)
+    assert replicas.total(replicas.rank) == [3]
+"""
+
+
+@pytest.mark.parametrize("backend", [pytest.param("horovod", marks=needs_horovod), "multi_worker"])
+def test_a_broadcast_in_many_pieces_and_a_gather_in_order_of_rank(backend):
+    environments = (slurm_environments if backend == "horovod" else worker_environments)(3)
+    with started([[sys.executable, "-c", COLLECTIVES, backend]] * 3, environments) as processes:
+        finish(processes)
+
+
 def endless(tiny, run, *more):
     return [
         *RUN,

@@ -2,7 +2,12 @@ import shutil
 
 import pytest
 
+import lm
+from lm.distribute import devices
+from lm.distribute.replicas import Replicas
 from lm.runtime import tf
+from lm.training.feed import feed
+from lm.training.trainer import Trainer
 from tests.openseq2seq.test_drop_in import EVERY_KEY
 from tests.support import metrics, write_corpus
 
@@ -121,3 +126,13 @@ def test_the_control_a_dataset_on_a_gpu_gives_the_variant_error():
     message = "No unary variant device copy function found.*DatasetVariantWrapper"
     with tf.device("/GPU:0"), pytest.raises(tf.errors.OpError, match=message):
         tf.identity(tf.data.experimental.to_variant(dataset))
+
+
+@pytest.mark.parametrize("name", ["lstm-wkt103-mixed", "lstm-wkt103-adaptive"])
+def test_one_replica_of_eight_fits_its_16_gib(name, zipfian):
+    """All eight would compile for minutes: the clusters page has that command."""
+    trainer = Trainer(lm.load_config(name), zipfian, Replicas(["/GPU:0"], processes=8))
+    tf.config.experimental.reset_memory_stats("GPU:0")
+    for batches in feed(trainer.builder, trainer.replicas, range(2)):
+        trainer.step(batches, 0.001)
+    assert 1 < devices.peak_memory(["/GPU:0"])["peak_gpu_gib"] < 14

@@ -8,7 +8,7 @@ import pytest
 
 import lm
 from lm.config.groups import Generate
-from lm.inference import sampling
+from lm.inference import generation
 from tests.support import execute
 
 LINES = ["w0 w3 w24", "", "w1 never-seen w10", "w5 " * 700, "   ", "<b>w2</b>\u2028w4"]
@@ -136,7 +136,7 @@ def test_sampling(settings, expected):
         np.log([0.1, 0.5, 0.15, 0.25]),
         Generate(**settings),
     )
-    draws = [sampling.draw(log_probs, settings, random) for _ in range(4000)]
+    draws = [generation.draw(log_probs, settings, random) for _ in range(4000)]
     assert np.bincount(draws, minlength=4) / 4000 == pytest.approx(expected, abs=0.025)
 
 

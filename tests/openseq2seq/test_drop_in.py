@@ -9,7 +9,7 @@ import pytest
 
 import lm
 from lm import resolve
-from lm.evaluation.evaluator import segments_of
+from lm.batches.segments import segments_of
 from lm.optim.schedule import learning_rate
 from lm.runtime import tf
 from tests.support import RUN, contents, finish, slurm_environments, started
@@ -207,7 +207,7 @@ def test_a_real_run_gives_its_own_losses_and_is_never_changed(
     before, logdir = contents(home), f"--logdir={home / 'run'}"
     config, run = resolve.trained_run(None, {"logdir": home / "run", "bptt": "20"}, "eval")
     model, ids = resolve.model(config, run), run.corpus.ids("valid")
-    losses = -model._scorer.log_probs(model._weights, ids, segments_of(ids, config, model.eos_id))
+    losses = -model._engine.score(ids, segments_of(ids, config, model.eos_id), False).log_probs
     theirs = np.loadtxt(home / "valid-losses.txt").ravel()
     np.testing.assert_allclose(losses[1 : len(theirs) + 1], theirs, atol=1e-4)
 

@@ -1,31 +1,27 @@
 """What a GPU would run, checked by tracing."""
 
 import re
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import lm
-from lm.batches.builder import Batches
 from lm.distribute.replicas import Replicas
 from lm.evaluation import exact
 from lm.evaluation.scorer import Scorer
+from lm.kernels import cudnn_check
+from lm.kernels.plan import plan_for
+from lm.model.network import model_spec, zero_state
 from lm.runtime import tf
-from lm.spec.layout import layout
+from lm.training.feed import feed
 from lm.training.trainer import Trainer
 from tests.reference import VOCABULARY, random_weights
 
 WORDS = 267_735
 
 
-@pytest.fixture(scope="module")
-def zipfian():
-    counts = (1e7 / np.arange(1, WORDS + 1)).astype(np.int64)
-    ids = (
-        np.random.default_rng(0).choice(WORDS, 3_000_000, p=counts / counts.sum()).astype(np.uint32)
-    )
-    return SimpleNamespace(counts=counts, ids=lambda split: ids)
+@pytest.fixture(autouse=True)
+def _no_gpu_to_check(monkeypatch):
+    monkeypatch.setattr(cudnn_check, "check", lambda *_: 0.0)
 
 
 def walk(graph, in_xla=False):
@@ -54,7 +50,7 @@ def largest(ops):
 def test_the_full_size_step_traced_for_a_gpu(softmax, zipfian):
     config = lm.load_config("lstm-wkt103-mixed", {"model.softmax": softmax})
     trainer = Trainer(config, zipfian, Replicas(["/GPU:0"]))
-    ops = list(walk(trainer.graph(96).graph))
+    ops = list(walk(trainer.graph(next(feed(trainer.builder, trainer.replicas, [0]))).graph))
     assert not [op.type for op, _ in ops if re.search("Dataset|Iterator|Optional|PyFunc", op.type)]
     cudnn = [(op, in_xla) for op, in_xla in ops if op.type.startswith("Cudnn")]
     assert sorted(op.type for op, _ in cudnn) == ["CudnnRNNBackpropV3"] * 3 + ["CudnnRNNV3"] * 3
@@ -78,37 +74,19 @@ def test_evaluation_never_holds_a_tensor_larger_than_the_table():
         tf.TensorSpec([WORDS, 320]),
         tf.TensorSpec([WORDS]),
     ]
-    graph = exact._by_blocks.get_concrete_function(*specs, exact.GPU_WORDS).graph
+    config = lm.load_config("lstm-wkt103-mixed")
+    plan = plan_for("/GPU:0", config, model_spec(config.model, WORDS), "score")
+    graph = exact.running_softmax.get_concrete_function(*specs, plan.words_at_once).graph
     assert largest(walk(graph)) == WORDS * 320
 
 
 def test_evaluation_on_a_gpu_uses_cudnn_even_where_training_cannot():
     config = lm.Config(dropout={"candidate": 0.1}, model={"embedding_size": 8, "layers": [8]})
-    scorer = Scorer(config, layout(config.model, VOCABULARY), 0, gpu=True)
+    scorer = Scorer(config, model_spec(config.model, VOCABULARY), 0, "/GPU:0")
     arguments = (
         random_weights(config.model),
         tf.zeros([4, 2], tf.int64),
-        scorer.network.zero_state(2),
+        zero_state(scorer.spec, 2),
     )
-    ops = walk(scorer._forward.get_concrete_function(*arguments).graph)
+    ops = walk(scorer.forward.get_concrete_function(*arguments).graph)
     assert [op.get_attr("is_training") for op, _ in ops if op.type == "CudnnRNNV3"] == [False]
-
-
-@pytest.mark.parametrize("softmax", ["sampled", "adaptive"])
-def test_an_epoch_at_full_size_has_a_shape_for_each_window_length_and_pads_with_the_spare_row(
-    softmax, zipfian
-):
-    config = lm.load_config(
-        "lstm-wkt103-mixed", {"model.softmax": softmax, "data.varied_windows": True}
-    )
-    batches = Batches(
-        zipfian.ids("train"), zipfian.counts, layout(config.model, WORDS), 8, config, 0
-    )
-    epoch = [batches.at(step, [3])[0] for step in range(3 * batches.windows.steps_per_epoch)]
-    assert all(len({batch[name].shape for batch in epoch}) <= 4 for name in epoch[0])
-    for batch in epoch if softmax == "sampled" else []:
-        block = batch["block"]
-        real = block[block != WORDS]
-        assert len(set(real)) == len(real) > len(block) * 0.95
-        assert np.array_equal(block[batch["input_slots"]], batch["inputs"])
-        assert np.array_equal(block[batch["target_slots"]], batch["targets"])

@@ -200,17 +200,17 @@ def test_fine_tuning(trained, tmp_path, command):
         "--device=cpu",
     ]
     source = RunFolder(trained)
-    weights, words = source.checkpoints.read_model(False).arrays, source.corpus.tokenizer
+    weights, words = source.checkpoints.read_model(False).weights, source.corpus.tokenizer
 
     command(*flags, f"--logdir={tmp_path / 'kept'}")
     kept = RunFolder(tmp_path / "kept")
     assert kept.corpus.tokenizer.tokens == words.tokens
-    np.testing.assert_equal(kept.checkpoints.read_model(False).arrays, weights)
+    np.testing.assert_equal(kept.checkpoints.read_model(False).weights, weights)
 
     command(*flags, f"--logdir={tmp_path / 'new'}", "--keep_tokenizer=false")
     new = RunFolder(tmp_path / "new")
     table, index = (
-        new.checkpoints.read_model(False).arrays["output/table"],
+        new.checkpoints.read_model(False).weights["output/table"],
         new.corpus.tokenizer.index,
     )
     known = [word for word in words.tokens if word in index]
@@ -221,3 +221,32 @@ def test_fine_tuning(trained, tmp_path, command):
     assert (
         "layer_0" in command(*flags, f"--logdir={tmp_path / 'x'}", "--model.layers=8", code=2).err
     )
+
+
+def test_fine_tuning_an_adaptive_softmax_on_a_new_vocabulary(tiny, tmp_path, command):
+    flags = [tiny, "--model.softmax=adaptive", "--max_steps=1", "--optimizer.learning_rate=0"]
+    command(*flags, f"--logdir={tmp_path / 'old'}", "--random_seed=1")
+    flags += [
+        f"--data_root={write_corpus(tmp_path / 'other', words=130, seed=1)}",
+        "--keep_tokenizer=false",
+    ]
+    command(*flags, f"--logdir={tmp_path / 'new'}", f"--load_model={tmp_path / 'old'}")
+
+    def vectors(run):
+        """Each word's or cluster's table and vector; and the other weights."""
+        weights = run.checkpoints.read_model(False).weights
+        tables = [weights.pop(f"output/table{suffix}") for suffix in ("", "_1", "_2")]
+        entries = [(i, tuple(vector)) for i, table in enumerate(tables) for vector in table]
+        tokens = run.corpus.tokenizer.tokens
+        words = [*tokens[:10], "cluster 1", "cluster 2", *tokens[10:]]
+        return dict(zip(words, entries, strict=True)), {
+            k: v for k, v in weights.items() if v.ndim == 2
+        }
+
+    (old, old_others), (new, new_others) = (
+        vectors(RunFolder(tmp_path / x)) for x in ("old", "new")
+    )
+    stayed = {word for word in new if word in old and old[word][0] == new[word][0]}
+    assert {word for word in new if new[word] in old.values()} == stayed
+    assert all(new[word] == old[word] for word in stayed) and 30 < len(stayed) < len(old) - 10
+    np.testing.assert_equal(new_others, old_others)

@@ -5,10 +5,14 @@ from lm import UserError
 from lm.corpus.prepare import prepare
 from lm.distribute.start import start
 from lm.evaluation.evaluator import Evaluator, split_text
+from lm.model.ops import map_leaves, traced
 from lm.runtime import tf
 from lm.training.feed import feed
+from lm.training.meter import bytes_exchanged
+from lm.training.snapshots import restore, snapshot
+from lm.training.state import Controls, initial_state
 from lm.training.trainer import Trainer
-from tests import support
+from tests import reference, support
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +29,15 @@ def build(text_folder):
 
 
 def train(trainer, first, last):
-    for batches in feed(trainer.batches, trainer.replicas, range(first, last)):
+    for batches in feed(trainer.builder, trainer.replicas, range(first, last)):
         trainer.step(batches, trainer.config.optimizer.learning_rate, averaging=True)
     return trainer
 
 
 def validation_loss(trainer):
     config, corpus = trainer.config, trainer.corpus
-    evaluator = Evaluator(config, trainer.layout, corpus.tokenizer.eos, trainer.replicas)
-    weights = [state.model() for state in trainer.states]
+    evaluator = Evaluator(config, trainer.spec, corpus.tokenizer.eos, trainer.replicas)
+    weights = [state.model() for state in trainer.variables]
     return evaluator.evaluate(weights, split_text(corpus, "valid", config))["loss"]
 
 
@@ -49,7 +53,7 @@ def test_replicas_and_accumulation_agree(build, softmax):
     for layout in [{"replicas": 2}, {"replicas": 3}, {"iter_size": 3}]:
         trainer = train(build(model={"softmax": softmax}, **layout), 0, 30)
         assert validation_loss(trainer) == pytest.approx(expected, abs=1e-3)
-        np.testing.assert_equal(weights_of(trainer.states[0]), weights_of(trainer.states[-1]))
+        np.testing.assert_equal(weights_of(trainer.variables[0]), weights_of(trainer.variables[-1]))
 
 
 METHODS = {
@@ -78,15 +82,15 @@ METHODS = {
 def test_methods_agree_across_replicas_precision_and_a_resume(build, method):
     settings = METHODS[method]
     single = train(build(**settings), 0, 15)
-    saved = single.snapshot()
+    saved = snapshot(single)
     expected = validation_loss(train(single, 15, 30))
-    ended = single.snapshot()
+    ended = snapshot(single)
     saved = {name: value for name, value in saved.items() if not name.startswith("model/")}
-    single.restore(saved)
-    np.testing.assert_equal(train(single, 15, 30).snapshot(), ended)
+    restore(single, saved)
+    np.testing.assert_equal(snapshot(train(single, 15, 30)), ended)
 
     double = build(replicas=2, **settings)
-    double.restore(saved)
+    restore(double, saved)
     assert validation_loss(train(double, 15, 30)) == pytest.approx(expected, abs=1e-3)
     mixed = train(build(dtype="mixed", loss_scaling=128, **settings), 0, 30)
     assert validation_loss(mixed) == pytest.approx(expected, rel=0.01)
@@ -113,23 +117,23 @@ def test_an_overflow_on_any_one_replica_skips_the_step_on_all(build):
         0,
         1,
     )
-    for step, victim in enumerate(trainer.states):
-        before, counters = weights_of(victim), trainer.counters()
-        state = victim.variables["carried/h_0"]
+    for step, victim in enumerate(trainer.variables):
+        before, counters = weights_of(victim), trainer.read()
+        state = victim.by_key["carried/h_0"]
         state.assign(tf.ones_like(state) * 1e6)  # Finite in float32, and not in float16.
         train(trainer, 2 * step + 1, 2 * step + 2)
-        for each in trainer.states:
+        for each in trainer.variables:
             np.testing.assert_equal(weights_of(each), before)
-            assert each.variables["scaler/scale"] == counters["loss_scale"] / 2
+            assert each.by_key["scaler/scale"] == counters.loss_scale / 2
         train(trainer, 2 * step + 2, 2 * step + 3)  # The spoilt rows are reset, so this one counts.
-        assert trainer.counters()["updates"] == counters["updates"] + 1
-    assert trainer.counters()["skipped"] == 3
+        assert trainer.read().updates == counters.updates + 1
+    assert trainer.read().skipped == 3
 
 
 def test_clipping_comes_after_the_sum(build):
     trainer = build(replicas=2, max_grad_norm=0.01, optimizer={"kind": "sgd", "learning_rate": 1})
-    before = weights_of(trainer.states[0])
-    after = weights_of(train(trainer, 0, 1).states[0])
+    before = weights_of(trainer.variables[0])
+    after = weights_of(train(trainer, 0, 1).variables[0])
     assert np.sqrt(sum(((after[k] - before[k]) ** 2).sum() for k in after)) == pytest.approx(
         0.01, rel=1e-3
     )
@@ -140,10 +144,9 @@ def test_large_scales_keep_the_gradients_of_a_very_large_batch(build):
 
     def gradient(dtype, scale):
         trainer = build(dtype=dtype, loss_scaling=scale * 60 / 172_032)
-        batch = next(feed(trainer.batches, trainer.replicas, range(0, 1)))[0]
-        step, weights = trainer.replica_steps[0], trainer.states[0].read("weights")
-        found = tf.function(step.gradients, autograph=False)(weights, batch)[1]["layer_0/recurrent"]
-        return found.numpy() / trainer.counters()["loss_scale"]
+        batch = next(feed(trainer.builder, trainer.replicas, range(0, 1)))[0]
+        (_, found), _ = traced(trainer.train_step.loss_and_grads)(trainer.variables[0].state, batch)
+        return found["layer_0/recurrent"].numpy() / trainer.read().loss_scale
 
     expected = gradient("float32", 1)
     errors = [
@@ -154,12 +157,12 @@ def test_large_scales_keep_the_gradients_of_a_very_large_batch(build):
 
 def test_only_touched_rows_move_and_frozen_variables_never(build):
     trainer = build(model={"softmax": "sampled"}, optimizer={"freeze": "layer_0/(kernel|bias)"})
-    first = weights_of(trainer.states[0])
-    before = weights_of(train(trainer, 0, 3).states[0])
-    after = weights_of(train(trainer, 3, 4).states[0])
+    first = weights_of(trainer.variables[0])
+    before = weights_of(train(trainer, 0, 3).variables[0])
+    after = weights_of(train(trainer, 3, 4).variables[0])
     moved = np.flatnonzero((before["weights/output/table"] != after["weights/output/table"]).any(1))
-    assert set(moved) <= set(trainer.batches.at(3, [0])[0]["block"])
-    assert 20 <= len(moved) < trainer.layout.vocab_size - 20
+    assert set(moved) <= set(trainer.builder.at(3, [0])[0].sample.touched)
+    assert 20 <= len(moved) < trainer.spec.layout.vocab_size - 20
     assert {k for k in first if np.array_equal(first[k], after[k])} == {
         "weights/layer_0/kernel",
         "weights/layer_0/bias",
@@ -169,23 +172,20 @@ def test_only_touched_rows_move_and_frozen_variables_never(build):
 
 
 @pytest.mark.parametrize("kind", ["moving", "asgd"])
-def test_lazy_rows_equal_dense_decay_and_averaging(build, kind):
+def test_words_that_catch_up_equal_dense_decay_and_averaging(build, kind):
     settings = {
         "optimizer": {"kind": "sgd", "weight_decay": 0.05},
         "averaging": {"kind": kind, "decay": 0.7},
     }
     trainer = build(model={"softmax": "sampled", "num_sampled": 4}, max_grad_norm=None, **settings)
-    state, words = trainer.states[0], trainer.layout.vocab_size
-    gradients = tf.function(trainer.replica_steps[0].gradients, autograph=False)
+    state, words = trainer.variables[0], trainer.spec.layout.vocab_size
+    gradients = traced(trainer.train_step.loss_and_grads)
     weights = {k.removeprefix("weights/"): v for k, v in weights_of(state).items()}
     average = dict(weights)
-    for step, (batch,) in enumerate(feed(trainer.batches, trainer.replicas, range(0, 25))):
-        rate, block = 1 - step / 30, batch["block"].numpy()
-        carried = state.read("carried")
+    for step, (batch,) in enumerate(feed(trainer.builder, trainer.replicas, range(0, 25))):
+        rate, block = 1 - step / 30, batch.sample.touched.numpy()
         rows = {k: v[block % words] if k.startswith("output") else v for k, v in weights.items()}
-        found = gradients({k: tf.constant(v) for k, v in rows.items()}, batch)[1]
-        for name, value in carried.items():
-            state.variables[f"carried/{name}"].assign(value)
+        (_, found), _ = gradients(state.state._replace(params=map_leaves(tf.constant, rows)), batch)
         kept = (
             min(0.7, (step + 1) / (step + 10))
             if kind == "moving"
@@ -197,6 +197,60 @@ def test_lazy_rows_equal_dense_decay_and_averaging(build, kind):
                 gradient = tf.math.unsorted_segment_sum(gradient, block, words + 1).numpy()[:-1]
             weights[name] = value * (1 if "bias" in name else 1 - rate * 0.05) - rate * gradient
             average[name] = kept * average[name] + (1 - kept) * weights[name]
-        trainer.step([batch], rate, averaging=step >= 10)
+        trainer.step((batch,), rate, averaging=step >= 10)
     for name, value in state.model().items():
         np.testing.assert_allclose(value, average[name], atol=2e-5)
+
+
+def test_steps_on_sentences_equal_the_reference_and_the_pure_step(build):
+    """By plain SGD, with `gradient_scale`, and with the state carried into the second step."""
+    off = dict.fromkeys(["input", "hidden", "output", "word", "weight"], 0)
+    optimizer = {"kind": "sgd", "learning_rate": 0.5, "gradient_scale": 3}
+    trainer = build(data={"sentences": True}, dropout=off, optimizer=optimizer, max_grad_norm=None)
+    config, eos = trainer.config, trainer.corpus.tokenizer.eos
+    first = {name: value.numpy() for name, value in trainer.variables[0].model().items()}
+    w, state, pure = reference.doubled(first), None, initial_state(config, trainer.spec, first)
+    controls = Controls(tf.constant(0.5), tf.constant(0.0))
+    for step, (batch,) in enumerate(feed(trainer.builder, trainer.replicas, range(2))):
+        ids = trainer.builder.windows.at(step).T
+        assert (ids[1:-1] == eos).any()
+        with tf.GradientTape() as tape:
+            hidden, _, state = reference.network(
+                config.model, w, ids[:-1], state, 1.0 * (ids[:-1] != eos)
+            )
+            loss = tf.reduce_mean(reference.losses(w, hidden, ids[1:]))
+        for name, gradient in tape.gradient(loss, w).items():
+            w[name].assign_sub(0.5 * 3 * gradient)
+        pure = traced(trainer.train_step.__call__)(pure, batch, controls, list)
+    reference.assert_close(train(trainer, 0, 2).variables[0].model(), w)
+    reference.assert_close(pure.params, w)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {
+            "model": {"softmax": "sampled"},
+            "cluster": {"wire_dtype": "float16"},
+            "optimizer": {"freeze": "layer_0/kernel"},
+        },
+    ],
+)
+def test_the_reported_bytes_are_those_that_are_summed(build, settings):
+    trainer, sizes = build(replicas=2, **settings), []
+    batch = next(feed(trainer.builder, trainer.replicas, [0]))[0]
+
+    def all_sum(tensors):
+        sizes.extend(tf.size(each) * each.dtype.size for each in tensors[1:])
+        return tensors
+
+    @traced
+    def count():
+        def step(state):
+            return trainer.train_step(state, batch, Controls(tf.zeros([]), tf.zeros([])), all_sum)
+
+        trainer.variables[0].apply(step, batch.sample and batch.sample.touched)
+        return sum(sizes)
+
+    assert bytes_exchanged(trainer, batch) == count()

@@ -8,6 +8,7 @@ from lm.config.groups import Larc, Optimizer
 from lm.optim import loss_scale, rules
 from lm.optim.schedule import learning_rate
 from lm.runtime import tf
+from lm.spec.params import Filled, Param
 from lm.training.progress import Progress
 
 OLD = tf.compat.v1.train
@@ -27,13 +28,17 @@ RULES = [
 ]
 
 
+def param(name, role="matrix"):
+    return Param(name, (), role, Filled())
+
+
 @pytest.mark.parametrize(("settings", "theirs"), RULES)
 def test_rules_match_tensorflows_own(settings, theirs):
     settings, theirs = Optimizer(**settings), theirs()
     weight, expected = tf.zeros([4, 3]), tf.Variable(tf.zeros([4, 3]))
-    slots = {name: tf.zeros([4, 3]) for name in rules.slot_names(settings, "w")}
+    moments = {name: tf.zeros([4, 3]) for name in rules.moment_names(settings, param("w"))}
     for count, gradient in enumerate(tf.random.stateless_normal([6, 4, 3], [1, 2]), 1):
-        direction, slots = rules.direction(settings, "w", gradient, slots, float(count))
+        direction, moments = rules.move(settings, param("w"), gradient, moments, float(count))
         weight -= 0.1 * direction
         theirs.apply_gradients([(gradient, expected)])
     np.testing.assert_allclose(weight, expected, atol=1e-5)
@@ -44,7 +49,7 @@ def test_muon_keeps_the_singular_vectors_and_evens_the_values():
         np.float32
     )
     settings = Optimizer(kind="muon", muon_scale=24**-0.5)
-    direction, _ = rules.direction(settings, "layer_0/kernel", gradient, {"mean": 0.0}, 1.0)
+    direction, _ = rules.move(settings, param("w", "input_matrix"), gradient, {"mean": 0.0}, 1.0)
     u, values, v = np.linalg.svd(gradient, full_matrices=False)
     values /= np.linalg.norm(values)
     for _ in range(5):
@@ -59,13 +64,13 @@ def test_larc_and_l2():
         found = rules.with_larc(Larc(eta=0.01, mode=mode), gradient, weight, rate)
         np.testing.assert_allclose(found, gradient * factor, rtol=1e-5)
     settings = Optimizer(l2=0.5, l2_variables="output")
-    for name, added in [("output/table", 1.5), ("output/bias", 0), ("layer_0/kernel", 0)]:
-        assert rules.with_l2(settings, name, gradient, weight)[0] == added
+    for each, added in [(param("output/w"), 1.5), (param("output/w", "bias"), 0), (param("w"), 0)]:
+        assert rules.with_l2(settings, each, gradient, weight)[0] == added
 
 
 def scales(finites, largest=1.0, **settings):
     config = Config(dtype="mixed", **settings)
-    state = {name: tf.constant(value) for name, value in loss_scale.initial(config).items()}
+    state = loss_scale.initial(config)
     found = []
     for finite in finites:
         gradients = {"w": tf.constant([largest if finite else np.nan])}

@@ -3,14 +3,17 @@ import json
 import numpy as np
 import pytest
 
+from lm import Config
+from lm.batches.segments import cut
+from lm.batches.windows import Windows
 from lm.config.overrides import override
 from lm.distribute.replicas import Replicas
-from lm.evaluation import cache, dynamic
-from lm.evaluation.evaluator import Evaluator, between, split_text
+from lm.evaluation import cache, dynamic, scorer
+from lm.evaluation.evaluator import Evaluator, split_text
 from lm.evaluation.memory import Memory
+from lm.model.network import model_spec
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
-from lm.spec.layout import layout
 from tests import reference
 from tests.support import contents
 
@@ -18,10 +21,10 @@ from tests.support import contents
 def opened(folder, changes):
     run = RunFolder(folder)
     config = override(run.config, changes)
-    weights = {k: tf.constant(v) for k, v in run.checkpoints.read_model(False).arrays.items()}
+    weights = {k: tf.constant(v) for k, v in run.checkpoints.read_model(False).weights.items()}
     tokenizer = run.corpus.tokenizer
     evaluator = Evaluator(
-        config, layout(config.model, len(tokenizer)), tokenizer.eos, Replicas(["/CPU:0"])
+        config, model_spec(config.model, len(tokenizer)), tokenizer.eos, Replicas(["/CPU:0"])
     )
     return run, config, weights, evaluator
 
@@ -43,15 +46,42 @@ def plain_pass(run, config, w, ids, start, stop, state=None):
         ({"eval.carry_state": False, "eval.bptt": 300}, [0, 1, 301, 601, 800]),
     ],
 )
-def test_every_token_is_scored_once(changes, edges, trained):
+def test_every_token_is_scored_once(changes, edges, trained, monkeypatch):
+    monkeypatch.setattr(scorer, "HELD_TOKENS", 100)
     run, config, weights, evaluator = opened(trained, changes | {"data.max_valid_tokens": 800})
     text, w = split_text(run.corpus, "valid", config), reference.doubled(weights)
     losses = np.concatenate(
-        [plain_pass(run, config, w, text.ids, *pair)[0] for pair in between(edges, 800)]
+        [plain_pass(run, config, w, text.ids, *pair)[0] for pair in cut(800, edges)]
     )
     result = evaluator.evaluate([weights], text)
     assert (result["tokens"], result["loss"]) == (800, pytest.approx(losses.mean(), abs=1e-6))
     assert result["bits_per_byte"] == pytest.approx(losses.sum() / np.log(2) / text.size.bytes)
+
+
+def test_a_token_that_is_missed_spoils_the_result(trained, monkeypatch):
+    run, config, weights, evaluator = opened(trained, {"eval_batch_size_per_gpu": 2})
+    groups = scorer._groups
+    monkeypatch.setattr(scorer, "_groups", lambda *arguments: list(groups(*arguments))[1:])
+    assert np.isnan(evaluator.evaluate([weights], split_text(run.corpus, "valid", config))["loss"])
+
+
+def test_with_sentences_a_split_scores_as_its_lines_do_and_by_the_word(
+    tiny, command, text_folder, tmp_path
+):
+    flags = ["--data.sentences", "--tokenizer.kind=char", "--max_steps=5", "--mode=train_eval"]
+    result = command(tiny, f"--logdir={tmp_path}", *flags).result
+    run, config, weights, _ = opened(tmp_path, {})
+    text, w = (text_folder / "valid.txt").read_text(), reference.doubled(weights)
+    lines = [run.corpus.tokenizer.encode(line) for line in text.splitlines(keepends=True)]
+    ids = np.array(
+        [[run.corpus.tokenizer.eos, *np.resize(line, max(map(len, lines)))] for line in lines]
+    ).T
+    losses = reference.losses(w, reference.network(config.model, w, ids[:-1])[0], ids[1:]).numpy()
+    nats = sum(losses[: len(line), i].sum() for i, line in enumerate(lines))
+    assert (result["tokens"], result["loss"]) == (len(text), pytest.approx(nats / len(text)))
+    assert result["word_perplexity"] == pytest.approx(
+        np.exp(nats / (len(text.split()) + len(lines))), rel=1e-5
+    )
 
 
 CACHE = {"eval.cache_size": 20, "eval.cache_theta": 0.7, "eval.cache_lambda": 0.3}
@@ -73,33 +103,42 @@ def test_the_cache_matches_the_paper_and_sums_to_one(trained):
         votes = np.exp(0.7 * h[past] @ h[t])
         expected[t] = 0.7 * expected[t] + 0.3 * votes[ids[past] == ids[t]].sum() / votes.sum()
     np.testing.assert_allclose(
-        np.exp(memory.log_probs(weights, ids, between([], 50))), expected, rtol=1e-4
+        np.exp(memory.log_probs(weights, ids, cut(50, []))), expected, rtol=1e-4
     )
 
     words, eos = len(run.corpus.tokenizer), run.corpus.tokenizer.eos
     for length in (0, 30):  # With the cache empty, and full.
         endings = np.concatenate([[*ids[:length], word, eos] for word in range(words)])
-        segments = between(np.arange(words) * (length + 2), len(endings))
+        segments = cut(len(endings), np.arange(words) * (length + 2))
         assert np.exp(
             memory.log_probs(weights, endings, segments)[length :: length + 2]
         ).sum() == pytest.approx(1, abs=1e-5)
     assert cache.mixed(np.array([-2.0]), np.array([0.5]), 0) == -2
 
 
-def test_dynamic_evaluation_matches_the_paper(trained):
+def test_dynamic_evaluation_matches_the_paper(trained, monkeypatch):
+    monkeypatch.setattr(dynamic, "STATISTICS_BATCHES", 3)
     run, config, weights, evaluator = opened(trained, DYNAMIC)
     memory, ids = Memory(run, 0, evaluator, weights), run.corpus.ids("valid")[:30]
-    w, state, expected = reference.doubled(weights), None, []
+    w, state, squares = reference.doubled(weights), None, dict.fromkeys(weights, 0)
+    windows = Windows(run.corpus.ids("train"), dynamic.STATISTICS_ROWS, Config(bptt=8))
+    for window in (windows.at(step).T for step in range(3)):
+        with tf.GradientTape() as tape:
+            hidden, _, state = reference.network(config.model, w, window[:-1], state)
+            loss = tf.reduce_mean(reference.losses(w, hidden, window[1:]))
+        squares = {k: squares[k] + g.numpy() ** 2 for k, g in tape.gradient(loss, w).items()}
+    mean = np.mean([np.sqrt(square).mean() for square in squares.values()])
+    state, expected = None, []
     for start in range(0, 30, 8):
         with tf.GradientTape() as tape:
             losses, _, state = plain_pass(run, config, w, ids, start, min(start + 8, 30), state)
             loss = tf.reduce_sum(losses) / 8
         expected += list(-losses.numpy())
         for name, gradient in tape.gradient(loss, w).items():
-            rms = memory.dynamic.rms[name].numpy()
+            rms = np.sqrt(squares[name]) / mean
             pull = np.minimum(0.1 * rms, 1) * (weights[name].numpy() - w[name].numpy())
             w[name].assign_add(pull - 0.05 * gradient / (rms + dynamic.EPSILON))
-    np.testing.assert_allclose(memory.log_probs(weights, ids, between([], 30)), expected, atol=1e-4)
+    np.testing.assert_allclose(memory.log_probs(weights, ids, cut(30, [])), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("changes", [CACHE, DYNAMIC | CACHE], ids=["cache", "both"])

@@ -1,0 +1,58 @@
+"""What one replica reads in one step. The same types hold NumPy arrays, and later tensors.
+
+Shapes: T is the window's length, and B is `batch_size_per_gpu`.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+Array = TypeVar("Array")
+
+
+class Lines(NamedTuple, Generic[Array]):
+    """Where `data.sentences` resets the state. A *stretch* is the tokens between two resets."""
+
+    keep: Array
+    """[T, B] 0 where the state is reset before the id is read, else 1."""
+    places: Array
+    """[T, B, 2] each token's position in its stretch, and that stretch's number. Row b begins with
+    stretch b."""
+    lengths: Array
+    """[stretches]"""
+
+
+class Sample(NamedTuple, Generic[Array]):
+    """The sampled softmax's draw. It is the same on every replica."""
+
+    touched: Array
+    """The distinct ids of the global batch and the negatives, padded with the spare id, which is one
+    past the vocabulary. The step holds only these words' vectors, in this order."""
+    negatives: Array
+    """[num_sampled] indices into `touched`."""
+    log_chances: Array
+    """[num_sampled] each negative's log chance of being drawn."""
+
+
+class Part(NamedTuple, Generic[Array]):
+    """The rows of one forward and backward pass."""
+
+    inputs: Array
+    """[T, B] ids."""
+    targets: Array
+    """[T, B] ids; with a sample, indices into its `touched`."""
+    global_rows: Array
+    """[B] the rows' numbers in the global batch, which seed their dropout."""
+    touched_inputs: Array | None = None
+    """[T, B] with a sample, the inputs as indices into its `touched`."""
+    clusters: tuple[Array, ...] = ()
+    """For each adaptive cluster, the tokens whose target is in it, as indices into the flattened
+    targets, padded with T x B."""
+    lines: Lines[Array] | None = None
+
+
+class Batch(NamedTuple, Generic[Array]):
+    parts: Part[Array]
+    """`iter_size` of them, stacked on a first axis."""
+    dropout_key: Array
+    carries_state: Array
+    """1 if each row's window follows on from its last one, else 0."""
+    sample: Sample[Array] | None = None

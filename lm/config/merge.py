@@ -1,0 +1,54 @@
+"""Which of a stored run's settings give way, and to what."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lm.config.overrides import FIELDS, flatten, override
+from lm.config.settings import Config
+
+Changes = Mapping[str, Any]
+HARDWARE = ("device", "num_gpus", "gpu_ids", "use_horovod", "use_cudnn")
+"""These describe a machine, so a run never passes them on."""
+# What a config file may say about a run that is already trained. The rest comes from the run.
+USE_SETTINGS = (
+    *HARDWARE,
+    "restore_best_checkpoint",
+    "eval_batch_size_per_gpu",
+    "encoding",
+    "eval.",
+    "generate.",
+    "score.",
+    "export.",
+    "cluster.",
+)
+# What belongs to one run, and is not passed on to a run that starts from its weights.
+NOT_INHERITED = (
+    "logdir",
+    "data_root",
+    "processed_data_folder",
+    "encoding",
+    "max_minutes",
+    "data.train",
+    "data.valid",
+    "data.test",
+    "data.text_field",
+    "optimizer.freeze",
+)
+
+
+def top_level(changes: Changes) -> Config:
+    """Enough to find a run. A nested setting may be valid only beside that run's others."""
+    return override(Config(), {key: value for key, value in changes.items() if "." not in key})
+
+
+def inherited(source: Config) -> Config:
+    """The settings of a run that starts from `source`'s weights."""
+    return override(source, {name: FIELDS[name].default for name in NOT_INHERITED})
+
+
+def for_use(stored: Config, from_file: Config, in_file: Collection[str]) -> Config:
+    """A trained run's settings, under those that a file gives for using it."""
+    values = flatten(from_file.model_dump())
+    return override(
+        stored, {name: values[name] for name in in_file if name.startswith(USE_SETTINGS)}
+    )

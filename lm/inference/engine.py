@@ -1,0 +1,29 @@
+"""What a `LanguageModel` needs besides its tokenizer. NumPy goes in, and NumPy comes out."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.batches.segments import Segments
+from lm.text.tokenizer import Ids
+
+Floats = NDArray[np.float32]
+
+
+class Scores(NamedTuple):
+    log_probs: Floats
+    """[ids]"""
+    entropies: Floats | None
+    """[ids] of the prediction that each token met, if they were asked for."""
+
+
+class Engine(Protocol):
+    @property
+    def state_size(self) -> int: ...
+
+    def step(self, ids: Ids, state: Floats) -> tuple[Floats, Floats]:
+        """From `[B]` ids and a `[B, state_size]` state, to `[B, vocabulary]` log-probabilities for
+        the next token, and the new state."""
+
+    def score(self, ids: Ids, segments: Segments, entropy: bool) -> Scores: ...

@@ -1,0 +1,32 @@
+"""The cells that cuDNN runs, and their weights in its layout.
+
+cuDNN takes one flat vector: matrices as `[outputs, inputs]`, then a bias for the input's product and
+one for the recurrent product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lm.model.cells import Cell
+from lm.model.cells.lstm import LSTM
+from lm.model.types import Params, Tensor
+from lm.runtime import tf
+
+
+@dataclass(frozen=True)
+class Packing:
+    mode: str
+    """TensorFlow's `rnn_mode`."""
+    parts: Callable[[Params], list[Tensor]]
+    """In cuDNN's order, and in our orientation."""
+    example: Cell
+    """One of its kind that suits a layer of 16 units, for the start-up check."""
+
+
+def _lstm(p: Params) -> list[Tensor]:
+    return [p["kernel"], p["recurrent"], tf.zeros_like(p["bias"]), p["bias"]]
+
+
+PACKINGS: dict[type[Cell], Packing] = {
+    LSTM: Packing("lstm", _lstm, LSTM()),
+}

@@ -1,0 +1,88 @@
+"""Which kernels run a model on a device. Nothing above this knows a CPU from a GPU."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lm.config import Config
+from lm.kernels import cudnn, cudnn_check
+from lm.kernels.cudnn_packing import PACKINGS
+from lm.kernels.fused import FusedLSTM
+from lm.kernels.halves import InHalves
+from lm.kernels.heads import ProductsOutsideXla, WholeInXla
+from lm.kernels.scan import Scan
+from lm.model.cells import Cell, cell_for
+from lm.model.cells.lstm import LSTM
+from lm.model.heads.base import HeadKernel
+from lm.model.network import Recurrence
+from lm.runtime import tf, use_up_notices
+from lm.spec.model import ModelSpec
+
+Purpose = Literal["train", "adapt", "score"]
+"""To adapt is to take gradients in float32 without dropout, as dynamic evaluation does."""
+DTYPES = {"float32": tf.float32, "mixed": tf.float16, "mixed_bfloat16": tf.bfloat16}
+CPU_TILE = 16
+"""A CPU's product kernels take this many rows of the batch at once."""
+CPU_CACHED_WEIGHTS = 1 << 21
+"""A layer with no more weights than this stays in a CPU's cache."""
+CPU_ONEDNN_LOGITS = 1 << 22
+"""From this many logits on, oneDNN's float32 products are faster than XLA's."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: tf.DType
+    """Of the matrix products."""
+    recurrence: Recurrence
+    head_kernel: HeadKernel
+    words_at_once: int
+    """Exact evaluation goes through the vocabulary this many words at a time..."""
+    token_splits: int
+    """...for this many shares of its tokens side by side."""
+    summary: str
+
+
+def _keeps_cudnn_off(config: Config, cell: Cell, purpose: Purpose) -> str | None:
+    if not config.use_cudnn:
+        return "use_cudnn=false"
+    if type(cell) not in PACKINGS:
+        return f"model.cell={config.model.cell}"
+    return "dropout.candidate" if purpose == "train" and config.dropout.candidate else None
+
+
+def _loop(cell: Cell, on_cpu: bool) -> Recurrence:
+    def is_small(weights: int, rows: int) -> bool:
+        return on_cpu and rows >= CPU_TILE and weights <= CPU_CACHED_WEIGHTS
+
+    loop = FusedLSTM(is_small) if type(cell) is LSTM else Scan(cell, matrix_on_the_left=on_cpu)
+    return InHalves(loop, CPU_TILE) if on_cpu else loop
+
+
+def plan_for(device: str, config: Config, spec: ModelSpec, purpose: Purpose) -> Plan:
+    on_cpu = tf.DeviceSpec.from_string(device).device_type != "GPU"
+    dtype = DTYPES[config.dtype] if purpose == "train" else tf.float32
+    if dtype != tf.float32:
+        use_up_notices(dtype)
+
+    cell = cell_for(spec.settings)
+    if setting := _keeps_cudnn_off(config, cell, purpose):
+        recurrence, summary = _loop(cell, on_cpu), f"compiled loop; {setting} keeps cuDNN off"
+    elif on_cpu:
+        recurrence, summary = _loop(cell, on_cpu), "compiled loop (cuDNN on a GPU)"
+    else:
+        packing, for_gradient = PACKINGS[type(cell)], purpose != "score"
+        difference = cudnn_check.check(packing, device, dtype, for_gradient)
+        recurrence = cudnn.Cudnn(packing, for_gradient)
+        summary = (
+            f"cuDNN in {cudnn.precision(dtype).name} (within {difference:.1e} of the equations)"
+        )
+
+    tokens = (
+        config.batch_size_per_gpu * config.bptt
+        if purpose == "train"
+        else config.eval.dynamic_window
+    )
+    logits = tokens * (spec.layout.num_sampled or spec.layout.bands[0].size)
+    in_onednn = on_cpu and dtype == tf.float32 and logits >= CPU_ONEDNN_LOGITS
+    head_kernel = ProductsOutsideXla() if in_onednn else WholeInXla()
+    words_at_once, token_splits = (512, 2) if on_cpu else (32768, 1)
+    return Plan(dtype, recurrence, head_kernel, words_at_once, token_splits, summary)

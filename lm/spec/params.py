@@ -1,0 +1,60 @@
+"""A weight's description. What is done to a weight follows from its role, never from its name."""
+
+from dataclasses import dataclass
+from typing import Literal, NewType
+
+import numpy as np
+from numpy.typing import NDArray
+
+HostParams = NewType("HostParams", dict[str, NDArray[np.float32]])
+"""A model's weights by name, in NumPy."""
+Role = Literal["table", "input_matrix", "recurrent_matrix", "matrix", "bias", "gain"]
+"""A table has a vector for each word. A layer's input matrix multiplies what comes from below, and
+its recurrent matrix the layer's own last output."""
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Drawn within plus or minus `limit`."""
+
+    limit: float
+
+
+@dataclass(frozen=True)
+class Filled:
+    """The first axis is cut into equal parts, one for each of these values."""
+
+    values: tuple[float, ...] = (0.0,)
+
+
+@dataclass(frozen=True)
+class LogUnigram:
+    """The log of each word's share of the training text, within this band of the vocabulary."""
+
+    band: int
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    shape: tuple[int, ...]
+    role: Role
+    init: Uniform | Filled | LogUnigram
+
+    @property
+    def is_matrix(self) -> bool:
+        """Tables are too. Weight decay and L2 reach these, and leave biases and gains alone."""
+        return self.role not in ("bias", "gain")
+
+
+def matrix(name: str, inputs: int, outputs: int) -> Param:
+    return Param(name, (inputs, outputs), "matrix", Uniform(inputs**-0.5))
+
+
+def gate_matrices(width: int, outputs: int, units: int, gates: int) -> list[Param]:
+    """A cell's two large matrices: from its `width` inputs, and from its own `outputs`."""
+    init = Uniform(units**-0.5)
+    return [
+        Param("kernel", (width, gates * units), "input_matrix", init),
+        Param("recurrent", (outputs, gates * units), "recurrent_matrix", init),
+    ]

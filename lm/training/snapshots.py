@@ -1,0 +1,47 @@
+"""A trainer's state as a checkpoint's arrays, and back, for any number of replicas."""
+
+import numpy as np
+
+from lm.errors import UserError
+from lm.runs.checkpoints import Arrays, as_model
+from lm.spec.params import HostParams
+from lm.training.trainer import Trainer
+
+
+def model_on_host(trainer: Trainer) -> HostParams:
+    return HostParams({name: value.numpy() for name, value in trainer.variables[0].model().items()})
+
+
+def snapshot(trainer: Trainer) -> Arrays:
+    """Every process must call this. The chief gets the whole state, with all rows' in order."""
+    first, arrays = trainer.variables[0], {}
+    for key in first.carried_keys:
+        parts = [variables.by_key[key].numpy() for variables in trainer.variables]
+        rows = np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
+        arrays[key] = trainer.replicas.gather(rows)
+    if trainer.replicas.is_chief:
+        arrays |= first.to_host()
+        if first.state.average or first.state.clock:
+            arrays |= as_model(model_on_host(trainer))
+    return arrays
+
+
+def restore(trainer: Trainer, arrays: Arrays) -> None:
+    first = trainer.variables[0]
+    if (rows := len(arrays[first.carried_keys[0]])) != trainer.global_batch:
+        raise UserError(
+            f"The run was saved at a global batch of {rows} rows, and this one is "
+            f"{trainer.global_batch}. Make replicas x batch_size_per_gpu x iter_size equal {rows}, "
+            "or start a new run from its weights with --load_model."
+        )
+    if changed := set(arrays) ^ set(first.by_key):
+        raise UserError(
+            f"The optimizer's state no longer fits the checkpoint ({min(changed)}). A run cannot "
+            "switch optimizer.momentum or optimizer.weight_decay on or off; use --load_model."
+        )
+    for replica, variables in zip(trainer.replicas.local, trainer.variables, strict=True):
+        own = {
+            key: np.split(arrays[key], trainer.replicas.count)[replica]
+            for key in first.carried_keys
+        }
+        variables.load(arrays | own)

@@ -1,0 +1,66 @@
+"""cuDNN cannot compute without a real GPU, so it is stood in for by a statement of what it does."""
+
+import numpy as np
+import pytest
+
+from lm import UserError
+from lm.kernels import cudnn_check
+from lm.kernels.cudnn_packing import PACKINGS
+from lm.runtime import tf
+
+
+def documented_cudnn(swap_gates=False):
+    """From cudnn.h. The flat weights are each gate's input matrix, each gate's recurrent matrix, and
+    then their biases in the same order. A matrix is [outputs, inputs]. An LSTM's gates are input,
+    forget, new memory and output. Past its length a row's state stands still, and its outputs mean
+    nothing."""
+
+    def call(
+        input,
+        input_h,
+        input_c,
+        params,
+        sequence_lengths,
+        rnn_mode,
+        num_proj,
+        is_training,
+        time_major,
+    ):
+        assert time_major and sequence_lengths.shape == [input.shape[1]]
+        assert 1 <= min(sequence_lengths) <= max(sequence_lengths) <= len(input)
+        gates, width, units = {"lstm": 4}[rnn_mode], input.shape[2], input_c.shape[2]
+        shapes = [(units, width)] * gates + [(units, num_proj or units)] * gates
+        shapes += [(units,)] * 2 * gates
+        parts = list(map(tf.reshape, tf.split(params, [np.prod(x) for x in shapes]), shapes))
+        biases, order = (
+            parts[-2 * gates :],
+            [1, 0, *range(2, gates)] if swap_gates else range(gates),
+        )
+        h, c, outputs = input_h[0], input_c[0], []
+        for t, x in enumerate(tf.unstack(input)):
+            from_x = [x @ tf.transpose(parts[k]) + biases[k] for k in order]
+            from_h = [h @ tf.transpose(parts[gates + k]) + biases[gates + k] for k in order]
+            i, f, g, o = map(tf.add, from_x, from_h)
+            new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+            new_h = tf.sigmoid(o) * tf.tanh(new_c)
+            live = (t < sequence_lengths)[:, None]
+            h, c = tf.where(live, new_h, h), tf.where(live, new_c, c)
+            outputs.append(tf.where(live, h, 99))
+        return tf.stack(outputs), h[None], c[None], None, None
+
+    return call
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize("kind", PACKINGS)
+def test_the_start_up_check_passes_only_a_sound_cudnn(kind, with_gradients, monkeypatch):
+    def check():
+        return cudnn_check.check.__wrapped__(PACKINGS[kind], "/CPU:0", tf.float32, with_gradients)
+
+    with pytest.raises(UserError, match=r"does not run on /CPU:0.*--use_cudnn=false"):
+        check()
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", documented_cudnn(swap_gates=True))
+    with pytest.raises(UserError, match=r"differs from the cell's equations.*--use_cudnn=false"):
+        check()
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", documented_cudnn())
+    assert check() < 1e-5

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from lm import Config
+from lm.model.network import model_spec
+from lm.spec.initial import initial_params
+from lm.spec.layout import layout
+from tests import reference
+
+COUNTS = np.array([49, 29, 9, 4, 2, 1])
+ADAPTIVE = {"softmax": "adaptive", "cutoffs": [2, 4]}
+
+
+def spec(**model):
+    return model_spec(
+        Config(model={"embedding_size": 8, "layers": [6], **model}).model, len(COUNTS)
+    )
+
+
+@pytest.mark.parametrize("softmax", [{}, ADAPTIVE], ids=["full", "adaptive"])
+def test_the_first_biases_give_the_unigram_distribution(softmax):
+    w = reference.doubled(initial_params(spec(**softmax), COUNTS, 0))
+    found = np.exp(reference.log_probs(w, np.zeros((1, 8))))
+    assert found[0] == pytest.approx([0.5, 0.3, 0.1, 0.05, 0.03, 0.02])
+
+
+@pytest.mark.parametrize("cell", ["lstm", "mogrifier", "layer_norm"])
+def test_the_forget_gate_alone_starts_with_a_bias(cell):
+    weights = initial_params(spec(cell=cell, forget_bias=3), COUNTS, 0)
+    bias = weights["layer_0/norm_bias" if cell == "layer_norm" else "layer_0/bias"]
+    assert bias.ravel().tolist() == [0] * 6 + [3] * 6 + [0] * (bias.size - 12)
+    assert np.all(weights.get("layer_0/norm_gain", 1) == 1)
+
+
+def test_matrices_start_within_their_limits():
+    weights = initial_params(spec(layers=[400], embedding_size=300, init_scale=0.3), COUNTS, 0)
+    limits = {
+        "layer_0/kernel": 0.05,
+        "layer_0/recurrent": 0.05,
+        "projection/kernel": 0.05,
+        "output/table": 0.3,
+    }
+    assert {name: -weights[name].min() for name in limits} == pytest.approx(limits, rel=0.01)
+    assert {name: weights[name].max() for name in limits} == pytest.approx(limits, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("softmax", "head"),
+    [
+        ({}, 6 * 8),
+        ({"softmax": "sampled", "num_sampled": 3}, 3 * 8),
+        # The shortlist and two entries; then 13 and 3 tokens in 94 meet a projection and two words.
+        (ADAPTIVE, 4 * 8 + 13 / 94 * (8 * 4 + 2 * 4) + 3 / 94 * (8 * 2 + 2 * 2)),
+    ],
+)
+def test_flops_by_hand(softmax, head):
+    layer, projection = (8 + 6) * 4 * 6, 6 * 8
+    assert spec(**softmax).flops_per_token(COUNTS) == pytest.approx(6 * (layer + projection + head))
+
+
+def test_cutoffs_and_samples_past_a_small_vocabulary_are_dropped():
+    for softmax, size, becomes, bands in [
+        ("sampled", 99, "full", 1),
+        ("adaptive", 99, "full", 1),
+        ("adaptive", 5000, "adaptive", 2),
+    ]:
+        found = layout(Config(model={"softmax": softmax}).model, size, 8)
+        assert (found.softmax, len(found.bands), bool(found.note)) == (becomes, bands, True)
