@@ -56,7 +56,8 @@ def cell(model, w, x, state, candidate_mask=1.0):
     z = x @ w["kernel"] + h @ w["recurrent"] + w.get("bias", 0)
     i, f, g, o = (norm(part, row) for row, part in enumerate(tf.split(z, 4, 1)))
     c = norm(tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g) * candidate_mask, 4)
-    return tf.sigmoid(o) * tf.tanh(c), c
+    h = tf.sigmoid(o) * tf.tanh(c)
+    return h @ w["projection"] if model.recurrent_projection else h, c
 
 
 def _cluster_tables(w):

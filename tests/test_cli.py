@@ -39,6 +39,7 @@ def test_help_lists_every_setting_and_prepare_needs_no_tensorflow(tiny):
         ("--dtype=half", "'mixed_bfloat16'"),
         ("--mode=run", "'train_eval'"),
         ("--model.layers=8,x", "model.layers"),
+        ("--model.recurrent_projection=24", "below each layer's units, and one has 24"),
         ("--encoding=base64", "unknown encoding"),
         ("--tokenizer.vocab_size=6000000", "5000000"),
         ("--config_file=nothing", "quickstart"),

@@ -103,6 +103,8 @@ class Model(Group):
     """Units of each recurrent layer"""
     cell: Literal["lstm", "layer_norm", "mogrifier"] = "lstm"
     """The recurrent cell; cuDNN runs only lstm"""
+    recurrent_projection: PositiveInt | None = None
+    """Project each lstm layer's output to this many values before it recurs and goes on"""
     projection: bool = False
     """Project the last layer to embedding_size; always done when a tied table needs it"""
     tied: bool = True
@@ -138,6 +140,16 @@ class Model(Group):
     def _cutoffs_rise(self) -> Self:
         if list(self.cutoffs) != sorted(set(self.cutoffs)):
             raise ValueError("cutoffs must rise")
+        return self
+
+    @model_validator(mode="after")
+    def _the_projection_narrows_an_lstm(self) -> Self:
+        if self.recurrent_projection and self.cell != "lstm":
+            raise ValueError("recurrent_projection needs model.cell=lstm")
+        if (self.recurrent_projection or 0) >= min(self.layers):
+            raise ValueError(
+                f"recurrent_projection must be below each layer's units, and one has {min(self.layers)}"
+            )
         return self
 
 

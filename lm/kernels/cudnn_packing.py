@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from lm.model.cells import Cell
 from lm.model.cells.lstm import LSTM
+from lm.model.cells.projected_lstm import ProjectedLSTM
 from lm.model.types import Params, Tensor
 from lm.runtime import tf
 
@@ -27,6 +28,11 @@ def _lstm(p: Params) -> list[Tensor]:
     return [p["kernel"], p["recurrent"], tf.zeros_like(p["bias"]), p["bias"]]
 
 
+def _projected_lstm(p: Params) -> list[Tensor]:
+    return [p["kernel"], p["recurrent"], p["projection"], tf.zeros_like(p["bias"]), p["bias"]]
+
+
 PACKINGS: dict[type[Cell], Packing] = {
     LSTM: Packing("lstm", _lstm, LSTM()),
+    ProjectedLSTM: Packing("lstm", _projected_lstm, ProjectedLSTM(LSTM(), 8)),
 }

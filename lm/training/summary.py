@@ -20,6 +20,8 @@ def announce(trainer: Trainer) -> None:
     if loss_scale.in_use(config):
         precision += f", loss scaling {config.loss_scaling}"
     spec, layers = trainer.spec, "-".join(map(str, model.layers))
+    if model.recurrent_projection:
+        layers += f" projected to {model.recurrent_projection}"
     lines = {
         "Devices": ", ".join(map(devices.describe, replicas.devices)),
         "Replicas": backend,

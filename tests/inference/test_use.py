@@ -200,6 +200,7 @@ def test_exports_run_in_their_own_runtimes(tiny, command, tmp_path):
             "--model.cell=layer_norm",
             "--tokenizer.kind=sentencepiece",
         ],
+        "projected": ["--model.recurrent_projection=8", "--model.layers=24,16"],
         "mogrifier": ["--model.cell=mogrifier", "--model.mogrifier_rounds=2", "--model.tied=false"],
     }
     for name, flags in variants.items():

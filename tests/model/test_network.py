@@ -20,6 +20,7 @@ MODELS = {
     "untied": {"layers": [12], "tied": False, "output_bias": False, "input_scale": 3},
     "residual": {"layers": [8, 8], "residual": True, "projection": True},
     "adaptive_inputs": {"layers": [12], "softmax": "adaptive", "cutoffs": [10, 30]},
+    "projected": {"layers": [12, 10], "recurrent_projection": 5, "residual": True},
     "layer_norm": {"layers": [12], "cell": "layer_norm"},
     "mogrifier": {"layers": [12], "cell": "mogrifier", "mogrifier_rounds": 3, "mogrifier_rank": 4},
 }

@@ -25,5 +25,6 @@ class Cell(CellShapes, Protocol):
 
 
 def cell_for(settings: Model) -> Cell:
-    cell: Cell = importlib.import_module(f"{__name__}.{settings.cell}").build(settings)
+    name = "projected_lstm" if settings.recurrent_projection else settings.cell
+    cell: Cell = importlib.import_module(f"{__name__}.{name}").build(settings)
     return cell

@@ -13,9 +13,11 @@ class LSTM:
     forget_bias: float = 0.0
     mixes_input = False
 
+    def bias(self, units: int) -> Param:
+        return Param("bias", (4 * units,), "bias", Filled((0, self.forget_bias, 0, 0)))
+
     def params(self, width: int, units: int) -> list[Param]:
-        bias = Param("bias", (4 * units,), "bias", Filled((0, self.forget_bias, 0, 0)))
-        return [*gate_matrices(width, units, units, gates=4), bias]
+        return [*gate_matrices(width, units, units, gates=4), self.bias(units)]
 
     def state_sizes(self, units: int) -> dict[str, int]:
         return {"h": units, "c": units}
