@@ -36,7 +36,18 @@ def random_state(model, rows, scale=1):
     )
 
 
+def gru(w, x, h, candidate_mask):
+    (w_r, w_z, w_n), (u_r, u_z, u_n), (b_r, b_z, b_n) = (
+        tf.split(w[name], 3, -1) for name in ("kernel", "recurrent", "bias")
+    )
+    r, z = tf.sigmoid(x @ w_r + h @ u_r + b_r), tf.sigmoid(x @ w_z + h @ u_z + b_z)
+    n = tf.tanh(x @ w_n + b_n + r * (h @ u_n + w["candidate_bias"])) * candidate_mask
+    return (n + z * (h - n),)
+
+
 def cell(model, w, x, state, candidate_mask=1.0):
+    if model.cell == "gru":
+        return gru(w, x, *state, candidate_mask)
     h, c = state
     for turn in range(model.mogrifier_rounds if model.cell == "mogrifier" else 0):
         matrix = w[f"down_{turn}"] @ w[f"up_{turn}"]

@@ -101,8 +101,8 @@ class Model(Group):
     """Width of the word vectors"""
     layers: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (512,)
     """Units of each recurrent layer"""
-    cell: Literal["lstm", "layer_norm", "mogrifier"] = "lstm"
-    """The recurrent cell; cuDNN runs only lstm"""
+    cell: Literal["lstm", "gru", "layer_norm", "mogrifier"] = "lstm"
+    """The recurrent cell; cuDNN runs lstm and gru"""
     recurrent_projection: PositiveInt | None = None
     """Project each lstm layer's output to this many values before it recurs and goes on"""
     projection: bool = False

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lm.model.cells import Cell
+from lm.model.cells.gru import GRU
 from lm.model.cells.lstm import LSTM
 from lm.model.cells.projected_lstm import ProjectedLSTM
 from lm.model.types import Params, Tensor
@@ -32,7 +33,13 @@ def _projected_lstm(p: Params) -> list[Tensor]:
     return [p["kernel"], p["recurrent"], p["projection"], tf.zeros_like(p["bias"]), p["bias"]]
 
 
+def _gru(p: Params) -> list[Tensor]:
+    none = tf.zeros_like(p["candidate_bias"])
+    return [p["kernel"], p["recurrent"], p["bias"], none, none, p["candidate_bias"]]
+
+
 PACKINGS: dict[type[Cell], Packing] = {
     LSTM: Packing("lstm", _lstm, LSTM()),
     ProjectedLSTM: Packing("lstm", _projected_lstm, ProjectedLSTM(LSTM(), 8)),
+    GRU: Packing("gru", _gru, GRU()),
 }

@@ -15,7 +15,7 @@ STEPS = ["--mode=train_eval", "--max_steps=8", "--loss_scale.initial=1024"]
 # Between them, each softmax, cell, dtype and optimizer, and every regulariser.
 SETTINGS = {
     "cuDNN in float32": [
-        "model.softmax=full model.tied=false optimizer.kind=rmsprop dropout.table=0.1 "
+        "model.cell=gru model.softmax=full model.tied=false optimizer.kind=rmsprop dropout.table=0.1 "
         "dropout.input_weight=0.1 dropout.locked=false optimizer.larc.eta=0.1",
         "model.softmax=adaptive dtype=mixed_bfloat16 optimizer.kind=muon averaging.kind=moving",
     ],

@@ -201,6 +201,7 @@ def test_exports_run_in_their_own_runtimes(tiny, command, tmp_path):
             "--tokenizer.kind=sentencepiece",
         ],
         "projected": ["--model.recurrent_projection=8", "--model.layers=24,16"],
+        "gru": ["--model.cell=gru"],
         "mogrifier": ["--model.cell=mogrifier", "--model.mogrifier_rounds=2", "--model.tied=false"],
     }
     for name, flags in variants.items():
@@ -220,3 +221,23 @@ def test_exports_run_in_their_own_runtimes(tiny, command, tmp_path):
         assert len(found) == 3
         for log_probs in found.values():
             np.testing.assert_allclose(log_probs, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("cell", ["--model.cell=gru", "--model.recurrent_projection=12"])
+def test_other_shapes_of_state_in_every_mode(cell, tiny, command, tmp_path):
+    flags = [
+        tiny,
+        cell,
+        "--mode=train_eval",
+        "--data.max_valid_tokens=200",
+        "--continue_learning=auto",
+    ]
+    run, memory = f"--logdir={tmp_path / 'run'}", ["--eval.cache_size=50", "--eval.dynamic"]
+    first = command(*flags, run, "--max_steps=10").result["loss"]
+    resumed = command(*flags, run, "--max_steps=100", "--num_gpus=2", "--batch_size_per_gpu=3")
+    assert resumed.result["loss"] < first - 0.3
+    assert command("--mode=eval", run, *memory).result["loss"] < resumed.result["loss"] + 1e-3
+    model = lm.load(tmp_path / "run")
+    expected = math.log(model.next_token_probs("w0 w3")[model.encode("w24")[0]])
+    assert model.score("w0 w3 w24").tokens[2].log_prob == pytest.approx(expected, abs=1e-4)
+    assert model.generate("w0", max_tokens=1, temperature=0) == "w0 w3"

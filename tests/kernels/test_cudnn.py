@@ -10,10 +10,10 @@ from lm.runtime import tf
 
 
 def documented_cudnn(swap_gates=False):
-    """From cudnn.h. The flat weights are each gate's input matrix, each gate's recurrent matrix, any
-    projection, and then the gates' biases in the same order. A matrix is [outputs, inputs]. An LSTM's gates are input,
-    forget, new memory and output. Past its length a row's state stands still, and its outputs mean
-    nothing."""
+    """From cudnn.h. The flat weights are each gate's input matrix, each gate's recurrent matrix,
+    any projection, and then the gates' biases in the same order. A matrix is [outputs, inputs]. An
+    LSTM's gates are input, forget, new memory and output; a GRU's are reset, update and new memory.
+    Past its length a row's state stands still, and its outputs mean nothing."""
 
     def call(
         input,
@@ -28,7 +28,7 @@ def documented_cudnn(swap_gates=False):
     ):
         assert time_major and sequence_lengths.shape == [input.shape[1]]
         assert 1 <= min(sequence_lengths) <= max(sequence_lengths) <= len(input)
-        gates, width, units = {"lstm": 4}[rnn_mode], input.shape[2], input_c.shape[2]
+        gates, width, units = {"lstm": 4, "gru": 3}[rnn_mode], input.shape[2], input_c.shape[2]
         shapes = [(units, width)] * gates + [(units, num_proj or units)] * gates
         shapes += [(num_proj, units)] * bool(num_proj) + [(units,)] * 2 * gates
         parts = list(map(tf.reshape, tf.split(params, [np.prod(x) for x in shapes]), shapes))
@@ -40,9 +40,13 @@ def documented_cudnn(swap_gates=False):
         for t, x in enumerate(tf.unstack(input)):
             from_x = [x @ tf.transpose(parts[k]) + biases[k] for k in order]
             from_h = [h @ tf.transpose(parts[gates + k]) + biases[gates + k] for k in order]
-            i, f, g, o = map(tf.add, from_x, from_h)
-            new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
-            new_h = tf.sigmoid(o) * tf.tanh(new_c)
+            if rnn_mode == "gru":
+                r, i = (tf.sigmoid(from_x[k] + from_h[k]) for k in (0, 1))
+                new_h, new_c = (1 - i) * tf.tanh(from_x[2] + r * from_h[2]) + i * h, c
+            else:
+                i, f, g, o = map(tf.add, from_x, from_h)
+                new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
+                new_h = tf.sigmoid(o) * tf.tanh(new_c)
             new_h = new_h @ tf.transpose(parts[8]) if num_proj else new_h
             live = (t < sequence_lengths)[:, None]
             h, c = tf.where(live, new_h, h), tf.where(live, new_c, c)

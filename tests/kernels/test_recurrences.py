@@ -22,6 +22,7 @@ TIME, ROWS, WIDTH, UNITS = 6, 4, 8, 12
 CELLS = {
     "lstm": {},
     "projected": {"recurrent_projection": 5},
+    "gru": {"cell": "gru"},
     "layer_norm": {"cell": "layer_norm"},
     "mogrifier": {"cell": "mogrifier", "mogrifier_rounds": 3, "mogrifier_rank": 4},
 }
@@ -104,7 +105,7 @@ def test_layer_norm_stays_in_float32():
 @pytest.mark.parametrize(
     "ends", [None, 0, 0.3, 1], ids=["no lines", "no ends", "some", "blank lines"]
 )
-@pytest.mark.parametrize("cell", ["lstm", "projected"])
+@pytest.mark.parametrize("cell", ["lstm", "projected", "gru"])
 def test_cudnn_as_it_is_documented(cell, ends, monkeypatch):
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", documented_cudnn())
     compare(cell, "cudnn", ends)

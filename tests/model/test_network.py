@@ -21,6 +21,7 @@ MODELS = {
     "residual": {"layers": [8, 8], "residual": True, "projection": True},
     "adaptive_inputs": {"layers": [12], "softmax": "adaptive", "cutoffs": [10, 30]},
     "projected": {"layers": [12, 10], "recurrent_projection": 5, "residual": True},
+    "gru": {"layers": [12, 8], "cell": "gru"},
     "layer_norm": {"layers": [12], "cell": "layer_norm"},
     "mogrifier": {"layers": [12], "cell": "mogrifier", "mogrifier_rounds": 3, "mogrifier_rank": 4},
 }

@@ -24,7 +24,7 @@ def test_the_first_biases_give_the_unigram_distribution(softmax):
     assert found[0] == pytest.approx([0.5, 0.3, 0.1, 0.05, 0.03, 0.02])
 
 
-@pytest.mark.parametrize("cell", ["lstm", "mogrifier", "layer_norm"])
+@pytest.mark.parametrize("cell", ["lstm", "gru", "mogrifier", "layer_norm"])
 def test_the_forget_gate_alone_starts_with_a_bias(cell):
     weights = initial_params(spec(cell=cell, forget_bias=3), COUNTS, 0)
     bias = weights["layer_0/norm_bias" if cell == "layer_norm" else "layer_0/bias"]
