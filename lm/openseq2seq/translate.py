@@ -30,7 +30,12 @@ DEFAULTS: Settings = {
     "generate.stop_at_eos": True,
     "generate.start_of_line": False,
 }
-CELLS = {"WeightDropLayerNormBasicLSTMCell": True, "LSTMCell": False, "BasicLSTMCell": False}
+WEIGHT_DROP_CELL = "WeightDropLayerNormBasicLSTMCell"
+CELLS = dict.fromkeys([WEIGHT_DROP_CELL, "LSTMCell", "BasicLSTMCell"], "lstm")
+CELLS |= dict.fromkeys(
+    ["GRUCell", "GRUBlockCell", "GRUBlockCellV2", "CudnnCompatibleGRUCell"], "gru"
+)
+CUDNN_CELLS = {"CudnnLSTM": "lstm", "CudnnGRU": "gru"}
 OPTIMIZERS = {
     "Adam": "adam",
     "AdamW": "adamw",
@@ -80,11 +85,13 @@ def _encoder(encoder: Params) -> Settings:
             map(abs, _within(encoder, "initializer_params").values()), default=1
         )
     if encoder.get("use_cudnn_rnn"):
-        _choice("cudnn_rnn_type", encoder.get("cudnn_rnn_type") or "CudnnLSTM", {"CudnnLSTM": None})
+        kind = encoder.get("cudnn_rnn_type") or "CudnnLSTM"
+        found["model.cell"] = _choice("cudnn_rnn_type", kind, CUDNN_CELLS)
         return found | {"model.layers": [embedding] * layers, "model.forget_bias": 0.0}
 
     units = encoder["core_cell_params/num_units"]
     found |= {
+        "model.cell": _choice("core_cell", encoder["core_cell"], CELLS),
         "model.layers": [units] * (layers - 1)
         + [embedding if encoder.get("weight_tied") else units],
         "model.forget_bias": encoder.get("core_cell_params/forget_bias", 1.0),
@@ -94,7 +101,7 @@ def _encoder(encoder: Params) -> Settings:
         "dropout.last_hidden": rate("encoder_dp_output", "encoder_last_input"),
         "dropout.output": rate("encoder_last_output"),
     }
-    if _choice("core_cell", encoder["core_cell"], CELLS):
+    if encoder["core_cell"] == WEIGHT_DROP_CELL:
         found |= {
             "model.cell": "layer_norm"
             if encoder.get("core_cell_params/layer_norm", True)
@@ -142,14 +149,14 @@ def _schedule(params: Params) -> Settings:
 
 def _frozen(pattern: str, found: Settings) -> str | None:
     """Our variables whose old names match. One of ours can hold several of theirs."""
-    layers, norm = len(found["model.layers"]), found.get("model.cell") == "layer_norm"
+    layers, cell = len(found["model.layers"]), found["model.cell"]
     frozen = []
-    for name, (old_names, _) in variables.origins(layers, norm, found["model.tied"]).items():
+    for name, old_names in variables.old_names(layers, cell, found["model.tied"]).items():
         matches = [bool(re.match(pattern, old)) for old in old_names]
         if any(matches) and not all(matches):
             raise UserError(
-                f"freeze_variables_regex matches only part of {name}. Freeze all five of a layer's "
-                "gamma or beta variables, or none."
+                f"freeze_variables_regex matches only part of {name}. Freeze all of these, or none: "
+                f"{', '.join(old_names)}."
             )
         frozen += [name] * all(matches)
     return f"({'|'.join(frozen)})$" if frozen else None

@@ -12,6 +12,7 @@ from lm.spec.params import HostParams
 
 SCOPE = "ForwardPass/rnn_encoder_awd/"
 CELL = "decoder/multi_rnn_cell/cell_{}/weight_drop_layer_norm_basic_lstm_cell/"
+GRU_CELL = "decoder/multi_rnn_cell/cell_{}/gru_cell/"
 NORMS = ("input", "forget", "transform", "output", "state")  # In our order: i, f, g, o, c.
 Array = NDArray[np.float32]
 
@@ -61,6 +62,24 @@ def origins(layers: int, layer_norm: bool, tied: bool, forget_bias: float = 0) -
     }
 
 
+def old_names(layers: int, cell: str, tied: bool) -> dict[str, list[str]]:
+    """For each of our weights, the variables that hold it there."""
+    names = {
+        name: each.old_names for name, each in origins(layers, cell == "layer_norm", tied).items()
+    }
+    for i in range(layers if cell == "gru" else 0):
+        gates, candidate = (
+            f"{SCOPE}{GRU_CELL.format(i)}{part}/" for part in ("gates", "candidate")
+        )
+        names[f"layer_{i}/kernel"] = names[f"layer_{i}/recurrent"] = [
+            gates + "kernel",
+            candidate + "kernel",
+        ]
+        names[f"layer_{i}/bias"] = [gates + "bias", candidate + "bias"]
+        names[f"layer_{i}/candidate_bias"] = [candidate + "bias"]
+    return names
+
+
 def read(prefix: str) -> tuple[dict[str, Array], bool]:
     """A checkpoint's variables below SCOPE, in float32, with any cell class's name made CELL's; and
     whether cuDNN trained them. It saves each layer as a plain cell too, beside its packed weights."""
@@ -88,14 +107,18 @@ def converted(prefix: str, forget_bias: float) -> tuple[HostParams, dict[str, An
     old, cudnn = read(prefix)
     forget_bias = 0.0 if cudnn else forget_bias
     layers = sum(bool(re.search(r"cell_\d+/[^/]+/kernel$", name)) for name in old)
+    if f"{SCOPE}{CELL.format(0)}gates/kernel" in old:
+        raise UserError(
+            f"{prefix} holds a GRU, and only LSTM checkpoints are read. Its config file trains a new one."
+        )
     if not layers or SCOPE + "dense/kernel" not in old:
         raise UserError(f"{prefix} is not a checkpoint of OpenSeq2Seq's LSTM language model.")
     layer_norm = f"{SCOPE}{CELL.format(0)}state/gamma" in old
     tied = SCOPE + "EncoderEmbeddingMatrix" not in old
     weights = HostParams({})
-    for name, (old_names, convert) in origins(layers, layer_norm, tied, forget_bias).items():
-        if name != "output/bias" or old_names[0] in old:
-            weights[name] = np.ascontiguousarray(convert(*(old[each] for each in old_names)))
+    for name, (sources, convert) in origins(layers, layer_norm, tied, forget_bias).items():
+        if name != "output/bias" or sources[0] in old:
+            weights[name] = np.ascontiguousarray(convert(*(old[each] for each in sources)))
     return weights, {
         "model.embedding_size": len(weights["layer_0/kernel"]),
         "model.layers": [len(weights[f"layer_{i}/recurrent"]) for i in range(layers)],

@@ -11,6 +11,7 @@ import lm
 from lm import resolve
 from lm.batches.segments import segments_of
 from lm.optim.schedule import learning_rate
+from lm.openseq2seq import variables
 from lm.runtime import tf
 from tests.support import RUN, contents, finish, slurm_environments, started
 
@@ -296,3 +297,27 @@ def test_untied_and_mixed_precision_checkpoints(cell, forget_bias, mixed, tmp_pa
             their_log_probs(variables, cell, [2, 1, 1], forget_bias),
             atol=1e-5,
         )
+
+
+def test_gru_settings_translate_and_train_and_its_checkpoints_are_refused(
+    old, text_folder, command, tmp_path
+):
+    text = EVERY_KEY.replace(
+        "core_cell=WeightDropLayerNormBasicLSTMCell", "core_cell=tf.nn.rnn_cell.GRUCell"
+    )
+    old.write_text(text.replace("CudnnLSTM", "CudnnGRU").replace("/.*/gamma", "/gru_cell/.*/bias"))
+    config = lm.load_config(old, {"data_root": "text"})
+    assert (config.model.cell, config.model.layers, config.dropout.weight) == ("gru", (12, 8), 0)
+    assert config.optimizer.freeze == "(layer_0/bias|layer_0/candidate_bias)$"
+    flags = [f"--config_file={old}", f"--data_root={text_folder}", "--device=cpu", "--num_gpus=1"]
+    assert "gru 8-8" in command(*flags, "--encoder_params/use_cudnn_rnn=True", "--benchmark").err
+
+    name, prefix = (
+        f"{variables.SCOPE}{variables.GRU_CELL.format(0)}gates/kernel",
+        str(tmp_path / "model"),
+    )
+    tf.raw_ops.SaveV2(
+        prefix=prefix, tensor_names=[name], shape_and_slices=[""], tensors=[tf.zeros([2])]
+    )
+    with pytest.raises(lm.UserError, match="holds a GRU"):
+        variables.converted(prefix, 1)
