@@ -21,18 +21,37 @@ CASES = {
 HEADER = "| Case | Tokens/s | Against PyTorch | Against tuned PyTorch | Peak GiB, of each | |"
 
 
+def against_checkout(folder, given, rounds):
+    command = module("benchmarks.ours", *given)
+    ours, theirs = race([[command], [["env", "-C", folder, *command]]], rounds)
+    peaks = f"{ours['peak_rss_gib']:.2f} GiB against {theirs['peak_rss_gib']:.2f}"
+    return (
+        f"{ours['tokens_per_second']:,.0f} tokens/s, {spread(theirs['lead'])} of its speed, {peaks}"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wikitext103", default="wikitext-103", help="its data_root")
     parser.add_argument("--wikitext2", default="wikitext-2", help="its data_root")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    args = parser.parse_args()
-    print(f"{HEADER}\n{'|---' * 6}|")
+    parser.add_argument("--against", help="race another checkout of lstm-lm in place of PyTorch")
+    args, changes = parser.parse_known_args()  # Other flags are settings, for every contestant.
+    if not args.against:
+        print(f"{HEADER}\n{'|---' * 6}|")
     for case in args.cases:
         mode, config, settings = CASES[case]
         data_root = args.wikitext103 if "103" in case else args.wikitext2
-        given = [mode, config, *flags(settings | {"data_root": data_root, "device": "cpu"})]
+        given = [
+            mode,
+            config,
+            *flags(settings | {"data_root": data_root, "device": "cpu"}),
+            *changes,
+        ]
+        if args.against:
+            print(f"{case}: {against_checkout(args.against, given, args.rounds)}", flush=True)
+            continue
         names = [["benchmarks.ours"], ["benchmarks.peer", "plain"], ["benchmarks.peer", "tuned"]]
         ours, plain, tuned = results = race(
             [[module(*name, *given)] for name in names], args.rounds
