@@ -3,7 +3,7 @@
 from lm.batches.batch import Lines
 from lm.kernels.cudnn_packing import Packing
 from lm.model.network import Masks
-from lm.model.ops import f32, stage
+from lm.model.ops import dense, f32, stage
 from lm.model.types import Activations, LayerState, Params, Tensor
 from lm.runtime import tf
 from lm.spec.model import Layer
@@ -17,7 +17,7 @@ def precision(dtype: tf.DType) -> tf.DType:
 class Cudnn:
     def __init__(self, packing: Packing, for_gradient: bool) -> None:
         self.packing, self.for_gradient = packing, for_gradient
-        self._pack = stage(self._packed)
+        self._pack, self._project = stage(self._packed), stage(dense)
 
     def _packed(self, p: Params, dtype: tf.DType) -> Tensor:
         parts = [tf.reshape(tf.transpose(part), [-1]) for part in self.packing.parts(p)]
@@ -29,11 +29,40 @@ class Cudnn:
         assert masks.candidate is None
         dtype, x = x.dtype, tf.cast(x, precision(x.dtype))
         packed = self._pack(p, x.dtype)
-        if masks.lines:
-            y, state = self._by_stretches(x, packed, state, masks.lines)
+        if self.packing.projection:
+            y, state = self._with_projection(
+                x, packed, state, masks.lines, p[self.packing.projection]
+            )
         else:
-            y, state = self._run(x, packed, state, tf.fill([x.shape[1]], x.shape[0]))
+            y, state = self._window(x, packed, state, masks.lines)
         return tf.cast(y, dtype), state
+
+    def _with_projection(
+        self,
+        x: Activations,
+        packed: Tensor,
+        state: LayerState,
+        lines: Lines[Tensor] | None,
+        projection: Tensor,
+    ) -> tuple[Activations, LayerState]:
+        """TensorFlow 2.22 refuses every call with `num_proj` ("Invalid input_h shape").
+
+        With m the output before its projection P, h U = m (P U): a plain LSTM over m. The carried h
+        has no m, so it enters as an extra input at the first step, through U.
+        """
+        h, c = state
+        h = tf.cast(h * lines.keep[0, :, None] if lines else h, x.dtype)
+        x = tf.concat([x, tf.pad(h[None], [[0, x.shape[0] - 1], [0, 0], [0, 0]])], 2)
+        m, (_, c) = self._window(x, packed, (tf.zeros_like(c), c), lines)
+        y = self._project(m, projection)
+        return y, (f32(y[-1]), c)
+
+    def _window(
+        self, x: Activations, packed: Tensor, state: LayerState, lines: Lines[Tensor] | None
+    ) -> tuple[Activations, LayerState]:
+        if lines:
+            return self._by_stretches(x, packed, state, lines)
+        return self._run(x, packed, state, tf.fill([x.shape[1]], x.shape[0]))
 
     def _by_stretches(
         self, x: Activations, packed: Tensor, state: LayerState, lines: Lines[Tensor]
@@ -46,9 +75,8 @@ class Cudnn:
         state = tuple(tf.pad(part * lines.keep[0, :, None], zeros_below) for part in state)
         y, state = self._run(tf.scatter_nd(lines.places, x, shape), packed, state, lines.lengths)
         last_stretches = lines.places[-1, :, 1]
-        return tf.gather_nd(y, lines.places), tuple(
-            tf.gather(part, last_stretches) for part in state
-        )
+        y = tf.ensure_shape(tf.gather_nd(y, lines.places), [time, rows, state[0].shape[1]])
+        return y, tuple(tf.gather(part, last_stretches) for part in state)
 
     def _run(
         self, x: Activations, packed: Tensor, state: LayerState, lengths: Tensor
@@ -62,7 +90,6 @@ class Cudnn:
             params=packed,
             sequence_lengths=lengths,
             rnn_mode=self.packing.mode,
-            num_proj=h.shape[2] if h.shape[2] < c.shape[2] else 0,
             is_training=self.for_gradient,
             time_major=True,
         )

@@ -12,7 +12,7 @@ from lm.model.cells import Cell
 from lm.model.network import Masks, Recurrence
 from lm.model.ops import f32
 from lm.model.types import Activations, LayerState, Params
-from lm.runtime import tf
+from lm.runtime import exact_float32, tf
 from lm.spec.model import Layer
 
 TIME, ROWS, WIDTH, UNITS = 5, 4, 8, 16
@@ -62,7 +62,7 @@ def _results(
 def check(packing: Packing, device: str, dtype: tf.DType, with_gradients: bool) -> float:
     """Refuse a cuDNN that fails or computes something else. Returns its relative difference."""
     cell = packing.example
-    with tf.device(device):
+    with tf.device(device), exact_float32():
         expected = _results(functools.partial(_step_by_step, cell), cell, dtype, with_gradients)
         try:
             found = _results(Cudnn(packing, with_gradients), cell, dtype, with_gradients)

@@ -23,6 +23,8 @@ class Packing:
     """In cuDNN's order, and in our orientation."""
     example: Cell
     """One of its kind that suits a layer of 16 units, for the start-up check."""
+    projection: str | None = None
+    """The name of the matrix that projects the cell's output."""
 
 
 def _lstm(p: Params) -> list[Tensor]:
@@ -30,7 +32,12 @@ def _lstm(p: Params) -> list[Tensor]:
 
 
 def _projected_lstm(p: Params) -> list[Tensor]:
-    return [p["kernel"], p["recurrent"], p["projection"], tf.zeros_like(p["bias"]), p["bias"]]
+    """See `Cudnn._with_projection`."""
+    kernel, recurrent = (
+        tf.concat([p["kernel"], p["recurrent"]], 0),
+        p["projection"] @ p["recurrent"],
+    )
+    return _lstm(Params({"kernel": kernel, "recurrent": recurrent, "bias": p["bias"]}))
 
 
 def _gru(p: Params) -> list[Tensor]:
@@ -40,6 +47,6 @@ def _gru(p: Params) -> list[Tensor]:
 
 PACKINGS: dict[type[Cell], Packing] = {
     LSTM: Packing("lstm", _lstm, LSTM()),
-    ProjectedLSTM: Packing("lstm", _projected_lstm, ProjectedLSTM(LSTM(), 8)),
+    ProjectedLSTM: Packing("lstm", _projected_lstm, ProjectedLSTM(LSTM(), 8), "projection"),
     GRU: Packing("gru", _gru, GRU()),
 }

@@ -95,9 +95,9 @@ class Scan:
                 return products[name]
 
             after = self._step(described, vectors, product, now, before)
-            return after, (tf.cast(after[0], dtype), before, products)
+            return after, (tf.cast(after[0], dtype), before, _joined(products))
 
-        types = (dtype, (tf.float32,) * len(state), dict.fromkeys(transposed, dtype))
+        types = (dtype, (tf.float32,) * len(state), dtype)
         return scan(step, state, inputs, types)
 
     def _backward(self, described: Described, matrices: Params, vectors: Params, saved: Any) -> Any:
@@ -105,7 +105,8 @@ class Scan:
         inputs, states, _, _ = saved
 
         def step(carry: tuple[LayerState, Params], saved_now: Any) -> Any:
-            (d_state, d_vectors), (now, before, products, dy) = carry, saved_now
+            (d_state, d_vectors), (now, before, joined, dy) = carry, saved_now
+            products = _parted(joined, matrices, axis=1)
             operands: dict[str, Tensor] = {}
 
             def replay(name: str, operand: Tensor) -> Tensor:
@@ -123,12 +124,14 @@ class Scan:
                 after = self._step(described, vectors, replay, now, before)
             upstream = (d_state[0] + f32(dy), *d_state[1:])
             dx, d_state, d_products, more = tape.gradient(after, sources, upstream)
-            return (d_state, map_leaves(tf.add, d_vectors, more)), (dx, d_products, operands)
+            return (d_state, map_leaves(tf.add, d_vectors, more)), (
+                dx,
+                _joined(d_products),
+                _joined(operands),
+            )
 
         carry = map_leaves(tf.zeros_like, (tuple(part[0] for part in states), vectors))
-        for_each_matrix = dict.fromkeys(matrices, inputs.x.dtype)
-        types = (inputs.x.dtype, for_each_matrix, for_each_matrix)
-        (_, d_vectors), by_step = scan(step, carry, saved, types, reverse=True)
+        (_, d_vectors), by_step = scan(step, carry, saved, (inputs.x.dtype,) * 3, reverse=True)
         return d_vectors, by_step
 
     def __call__(
@@ -159,7 +162,9 @@ class Scan:
                 d_vectors, (dx, d_products, operands) = self.backward(
                     layer.params, matrices, vectors, saved
                 )
-                return tf.nest.flatten((dx, _summed_over_window(operands, d_products), d_vectors))
+                return tf.nest.flatten(
+                    (dx, _summed_over_window(matrices, operands, d_products), d_vectors)
+                )
 
             return (tf.ensure_shape(y, [*x.shape[:2], state[0].shape[1]]), *last), gradient
 
@@ -167,10 +172,18 @@ class Scan:
         return y, tuple(last)
 
 
-def _summed_over_window(operands: Mapping[str, Tensor], d_products: Mapping[str, Tensor]) -> Any:
-    def flat(x: Tensor) -> Tensor:
-        return tf.reshape(x, [-1, x.shape[2]])
+def _joined(values: Mapping[str, Tensor]) -> Tensor:
+    """One value for each matrix, side by side: a loop on a GPU pays for each array that it fills."""
+    return tf.concat([values[name] for name in sorted(values)], 1)
 
-    return map_leaves(
-        lambda u, d: tf.matmul(flat(u), flat(d), transpose_a=True), operands, d_products
-    )
+
+def _parted(joined: Tensor, matrices: Params, axis: int) -> dict[str, Tensor]:
+    """Undo `_joined`, for values as wide as this `axis` of their matrices."""
+    names = sorted(matrices)
+    sizes = [matrices[name].shape[axis] for name in names]
+    return dict(zip(names, tf.split(tf.reshape(joined, [-1, sum(sizes)]), sizes, 1), strict=True))
+
+
+def _summed_over_window(matrices: Params, operands: Tensor, d_products: Tensor) -> Params:
+    left, right = _parted(operands, matrices, axis=0), _parted(d_products, matrices, axis=1)
+    return Params({name: tf.matmul(left[name], right[name], transpose_a=True) for name in matrices})

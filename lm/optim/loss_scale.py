@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from lm.config import Config
 from lm.model.ops import map_leaves
 from lm.model.types import Params, Scalar
@@ -35,7 +37,7 @@ def initial(config: Config) -> Scaler:
     settings = config.loss_scale
     first = min(max(settings.initial, settings.minimum), settings.maximum)
     ceiling = settings.maximum if config.loss_scaling == "LogMax" else first
-    return Scaler(*(tf.constant(x, tf.float32) for x in (first, ceiling, 0, 0, 0, 0, 0)))
+    return Scaler(*(tf.constant(np.array(x, np.float32)) for x in (first, ceiling, 0, 0, 0, 0, 0)))
 
 
 def current(config: Config, scaler: Scaler) -> Scalar:

@@ -92,6 +92,7 @@ def initial_state(config: Config, spec: ModelSpec, weights: HostParams) -> Train
         clock,
         tuple(tuple(tf.zeros([*rows, n]) for _, n in layer.state_sizes) for layer in spec.layers),
         loss_scale.initial(config),
-        Counters(*(tf.zeros([], tf.int64) for _ in Counters._fields)),
-        Log(*(tf.zeros([], tf.float64) for _ in Log._fields)),
+        # From NumPy: TensorFlow shares its own scalars, and XLA cannot update a shared one in place.
+        Counters(*(tf.constant(np.zeros((), np.int64)) for _ in Counters._fields)),
+        Log(*(tf.constant(np.zeros(())) for _ in Log._fields)),
     )

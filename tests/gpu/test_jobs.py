@@ -54,7 +54,7 @@ def test_the_headline_command_and_the_cost_of_its_steps(
     each = {name: (totals[1][name] - totals[0][name]) / (48 * 2) for name in totals[0]}
     assert (each["to_host"], each["waits"], each["modules"]) == (0, 0, 0)
     assert (each["all_reduces"], each["rnn_calls"]) == (1, 9)
-    assert 0 < each["launches"] <= 217
+    assert 0 < each["launches"] <= 209
 
 
 @pytest.mark.parametrize("backend", ["horovod", "workers"])

@@ -21,7 +21,8 @@ SETTINGS = {
     ],
     "cuDNN in float16": [
         "model.softmax=sampled dtype=mixed loss_scaling=LogMax optimizer.kind=adamw "
-        "model.recurrent_projection=8 averaging.kind=asgd cluster.wire_dtype=float16 data.sentences=true iter_size=2 num_gpus=2",
+        "model.recurrent_projection=8 averaging.kind=asgd "
+        "cluster.wire_dtype=float16 data.sentences=true iter_size=2 num_gpus=2",
     ],
     "model.cell=layer_norm keeps cuDNN off": [
         "model.cell=layer_norm dtype=mixed_bfloat16 optimizer.kind=adagrad data.sentences=true"

@@ -11,7 +11,7 @@ from lm.runtime import tf
 
 def documented_cudnn(swap_gates=False):
     """From cudnn.h. The flat weights are each gate's input matrix, each gate's recurrent matrix,
-    any projection, and then the gates' biases in the same order. A matrix is [outputs, inputs]. An
+    and then the gates' biases in the same order. A matrix is [outputs, inputs]. An
     LSTM's gates are input, forget, new memory and output; a GRU's are reset, update and new memory.
     Past its length a row's state stands still, and its outputs mean nothing."""
 
@@ -22,15 +22,14 @@ def documented_cudnn(swap_gates=False):
         params,
         sequence_lengths,
         rnn_mode,
-        num_proj,
         is_training,
         time_major,
     ):
         assert time_major and sequence_lengths.shape == [input.shape[1]]
         assert 1 <= min(sequence_lengths) <= max(sequence_lengths) <= len(input)
         gates, width, units = {"lstm": 4, "gru": 3}[rnn_mode], input.shape[2], input_c.shape[2]
-        shapes = [(units, width)] * gates + [(units, num_proj or units)] * gates
-        shapes += [(num_proj, units)] * bool(num_proj) + [(units,)] * 2 * gates
+        shapes = [(units, width)] * gates + [(units, units)] * gates
+        shapes += [(units,)] * 2 * gates
         parts = list(map(tf.reshape, tf.split(params, [np.prod(x) for x in shapes]), shapes))
         biases, order = (
             parts[-2 * gates :],
@@ -47,7 +46,6 @@ def documented_cudnn(swap_gates=False):
                 i, f, g, o = map(tf.add, from_x, from_h)
                 new_c = tf.sigmoid(f) * c + tf.sigmoid(i) * tf.tanh(g)
                 new_h = tf.sigmoid(o) * tf.tanh(new_c)
-            new_h = new_h @ tf.transpose(parts[8]) if num_proj else new_h
             live = (t < sequence_lengths)[:, None]
             h, c = tf.where(live, new_h, h), tf.where(live, new_c, c)
             outputs.append(tf.where(live, h, 99))
