@@ -24,13 +24,18 @@ def train(
 ) -> dict[str, Any]:
     """Train into `config.logdir`, as `--mode=train_eval` does (`train` if not `validate`).
 
-    Returns the last `step`, why the run `stopped` short (or None), and the last validation.
+    Returns the last `step`, why the run `stopped` short (or None), and the last validation. On
+    Ctrl-C or another signal to stop, it saves, and then lets the signal act.
     """
     from lm import resolve
     from lm.training.options import Options
+    from lm.training.stopping import Stopper
 
     config = config if isinstance(config, Config) else load_config(config)
-    return resolve.train(config, Options(validate, continue_learning))
+    stopper = Stopper(config.max_minutes)
+    result = resolve.train(config, Options(validate, continue_learning), stopper)
+    stopper.pass_on()
+    return result
 
 
 def load(

@@ -1,5 +1,6 @@
 """Messages and progress bars. All of them go to stderr; stdout is for results."""
 
+import os
 import sys
 import time
 from collections import deque
@@ -40,8 +41,26 @@ def copied_to(path: Path) -> Iterator[None]:
 
 def _write(message: str, shown: bool = True) -> None:
     _recent.append(message)
-    for stream in [sys.stderr] * shown + _copies:
-        print(message, file=stream, flush=True)
+    for copy in _copies:
+        print(message, file=copy, flush=True)
+    try:
+        if shown:
+            print(message, file=sys.stderr, flush=True)
+    except OSError:  # The reader has gone, as `| head` does, which is no reason to lose a run.
+        discard(sys.stderr)
+
+
+def discard(stream: IO[str]) -> None:
+    """Send all that is still written to `stream` nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def note(message: str) -> None:
+    say(f"Note: {message}")
+
+
+def fail(message: str) -> None:
+    _write(f"Error: {message}")
 
 
 def say(message: str, on_terminal: bool = True) -> None:

@@ -11,3 +11,7 @@ class UserError(Exception):
 
 class PeerLost(Exception):
     """Another process of the same job has died."""
+
+
+class Damaged(UserError):
+    """A file that lstm-lm stored is missing, or is not as it was written."""

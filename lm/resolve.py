@@ -2,22 +2,28 @@
 takes. The command line and the Python API both come through here, and TensorFlow is imported only
 once the cheap checks have passed."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lm.config import Config, files, merge
+import numpy as np
+
+from lm.config import Config, effects, files, merge
 from lm.config.merge import Changes
 from lm.config.overrides import FIELDS, flatten, override
-from lm.console import say
+from lm.console import note, say
 from lm.corpus.prepare import prepare
 from lm.corpus.store import Corpus
 from lm.distribute import launch
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
+from lm.inference.engine import Engine
 from lm.inference.model import LanguageModel
 from lm.openseq2seq import config as old_config
 from lm.openseq2seq import processed as old_processed
 from lm.openseq2seq import run as old_run
 from lm.runs.folder import RunFolder
+from lm.text import coverage
+from lm.text.tokenizer import Tokenizer
 from lm.training.options import Options
 from lm.training.stopping import Stopper
 
@@ -40,10 +46,16 @@ def training_config(file: str | Path | None, changes: Changes, mode: str) -> Con
     if file:
         return _from_file(file, changes, mode)[0]
     given = merge.top_level(changes)
-    if given.logdir and RunFolder(given.logdir).exists():
-        return override(RunFolder(given.logdir).config, changes)
+    run = RunFolder(given.logdir) if given.logdir else None
+    # What a start left that failed before it saved anything must not decide the next one.
+    has_source = given.load_model or given.data_root or given.processed_data_folder
+    if run and (run.checkpoints.any() or (run.exists() and not has_source)):
+        return override(run.config, changes)
     if given.load_model:
-        return override(merge.inherited(_own_folder(given.load_model, given).config), changes)
+        config = merge.for_fine_tuning(_own_folder(given.load_model, given).config, changes)
+        rate = config.optimizer.learning_rate
+        say(f"Fine-tuning with load_model's settings, at optimizer.learning_rate={rate:g}")
+        return config
     if not (given.data_root or given.processed_data_folder):
         raise UserError(
             "Give --config_file, as in --config_file=quickstart. --help lists all settings."
@@ -51,32 +63,49 @@ def training_config(file: str | Path | None, changes: Changes, mode: str) -> Con
     return override(Config(), changes)
 
 
+def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None) -> Corpus:
+    if old_processed.is_old(config.processed_data_folder):
+        return old_processed.converted(Path(str(config.processed_data_folder)))
+    corpus = prepare(config, tokenizer)
+    if run and not tokenizer and config.data_root and config.tokenizer == run.config.tokenizer:
+        # Another version of us or of SentencePiece may learn other pieces from the same text.
+        with suppress(Damaged):
+            if (
+                corpus.tokenizer.piece_model
+                and corpus.tokenizer.fingerprint != run.corpus.tokenizer.fingerprint
+            ):
+                return prepare(config, run.corpus.tokenizer)
+    return corpus
+
+
 def corpus_for(config: Config) -> tuple[Config, Corpus]:
     """Prepare the corpus. The config comes back with `load_model` in our own format."""
-    tokenizer = None
+    tokenizer, run = None, RunFolder(config.logdir) if config.logdir else None
+    run = run if run and run.exists() and run.checkpoints.steps() else None
     if config.load_model:
-        run = RunFolder(config.logdir) if config.logdir else None
-        if not (
-            run and run.exists() and run.checkpoints.steps()
-        ):  # A resumed run has no need of it.
-            run = _own_folder(config.load_model, config)
-            config = override(config, {"load_model": run.path})
-        kept = {"tokenizer": run.config.tokenizer}
+        source = run or _own_folder(config.load_model, config)  # A resumed run has no need of it.
+        if not run:
+            config = override(config, {"load_model": source.path})
         if config.keep_tokenizer:
-            config, tokenizer = config.model_copy(update=kept), run.corpus.tokenizer
-    if not old_processed.is_old(config.processed_data_folder):
-        return config, prepare(config, tokenizer)
-    corpus = old_processed.converted(Path(str(config.processed_data_folder)))
+            wanted = [name for name in effects.not_default(config) if name.startswith("tokenizer.")]
+            if wanted and config.tokenizer != source.config.tokenizer:
+                note(f"{', '.join(wanted)}: no effect without keep_tokenizer=false.")
+            config = config.model_copy(update={"tokenizer": source.config.tokenizer})
+            tokenizer = source.corpus.tokenizer
+    corpus = _prepared(config, tokenizer, run)
     if tokenizer and list(tokenizer.tokens) != list(corpus.tokenizer.tokens):
         raise UserError(
-            f"{config.processed_data_folder} has another vocabulary than load_model. Choose a new "
-            "--processed_data_folder, or give --keep_tokenizer=false."
+            f"{config.processed_data_folder} has another vocabulary than load_model. Give --data_root "
+            "and a new --processed_data_folder, or --keep_tokenizer=false."
         )
+    counts = {split: np.bincount(corpus.ids(split)) for split in corpus.sizes if split != "train"}
+    for split, seen in ({"train": corpus.counts} | counts).items():
+        if coverage.warn_if_unknown(corpus.tokenizer, seen, f"the {split} split"):
+            break
     return config, corpus
 
 
-def train(config: Config, options: Options) -> dict[str, Any]:
-    stopper = Stopper(config.max_minutes)
+def train(config: Config, options: Options, stopper: Stopper) -> dict[str, Any]:
     run = RunFolder(config.logdir)
     launch.check(config)
     if old_run.is_old(run.path):
@@ -85,7 +114,7 @@ def train(config: Config, options: Options) -> dict[str, Any]:
             f"give --load_model={run.path} and a new --logdir."
         )
     if launch.alone():  # Among several processes the chief decides, once they are connected.
-        run.resumes(options.continue_learning, options.check_empty)
+        run.continues(options.continue_learning, options.check_empty)
     config, corpus = corpus_for(config)
     from lm.training import job
 
@@ -96,8 +125,6 @@ def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[C
     """The run in logdir, and its own config under the file's and the flags' settings for using it."""
     given, in_file = _from_file(file, changes, mode) if file else (merge.top_level(changes), set())
     run = _own_folder(given.logdir or "", given)
-    if "data_root" in changes and given.data_root != run.config.data_root:
-        say("data_root has no effect on a trained run, which holds its own splits; see --input.")
     config = merge.for_use(run.config, given, in_file)
     if old_run.is_old(Path(given.logdir or "")) and not config.export.folder:
         config = override(
@@ -106,10 +133,16 @@ def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[C
     return override(config, {k: v for k, v in changes.items() if k in FIELDS or not file}), run
 
 
-def model(config: Config, run: RunFolder) -> LanguageModel:
-    weights = run.checkpoints.read_model(config.restore_best_checkpoint).weights
+def engine(config: Config, run: RunFolder) -> Engine:
+    tokenizer, weights = (
+        run.corpus.tokenizer,
+        run.read_model(config.restore_best_checkpoint).weights,
+    )
     from lm.distribute import devices
     from lm.engines.tensorflow import TensorFlowEngine
 
-    tokenizer, device = run.corpus.tokenizer, devices.for_local_rank(config, 0)[0]
-    return LanguageModel(config, tokenizer, TensorFlowEngine(config, tokenizer, weights, device))
+    return TensorFlowEngine(config, tokenizer, weights, devices.for_local_rank(config, 0)[0])
+
+
+def model(config: Config, run: RunFolder) -> LanguageModel:
+    return LanguageModel(config, run.corpus.tokenizer, engine(config, run))

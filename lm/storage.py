@@ -1,5 +1,6 @@
 """Writes that either complete or leave the old content, and versioned JSON."""
 
+import errno
 import hashlib
 import json
 import os
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
 
 PARTIAL = ".partial"
 
@@ -24,7 +25,8 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(out.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.exists():
+            partial.unlink()
 
 
 @contextmanager
@@ -39,6 +41,19 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def explain(error: OSError) -> str:
+    """The system's reason, with advice only where it is sure to fit."""
+    reason = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+    advice = {
+        errno.ENOSPC: " Free some space there.",
+        errno.EDQUOT: " Free some space there.",
+        errno.EROFS: " Use a folder that can be written to.",
+        errno.EACCES: " Check its permissions.",
+        errno.EPERM: " Check its permissions.",
+    }
+    return f"{reason}.{advice.get(error.errno or 0, '')}"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -62,11 +77,23 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         check_format(content.pop("format"), version, path)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{path} is damaged, or was not written by lstm-lm.") from None
+        raise Damaged(f"{path} is damaged, or was not written by lstm-lm.") from None
     return content
 
 
 def digest(value: Any) -> str:
     """A short, stable name for a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    return content | {"seal": digest(content)}
+
+
+def seal_holds(content: dict[str, Any]) -> bool:
+    """What was stored without a seal is taken on trust."""
+    rest = {key: value for key, value in content.items() if key != "seal"}
+    return content.get("seal") in (None, digest(rest))

@@ -5,8 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from lm import console
 from lm.cli import arguments
 from lm.errors import EXIT_PEER_LOST, EXIT_USER_ERROR, PeerLost, UserError
+from lm.storage import explain
 
 __all__ = ["main"]
 
@@ -17,20 +19,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         if {"-h", "--help"} & set(argv):
-            print(arguments.help_text(), flush=True)
+            print(arguments.help_text(argv), flush=True)
+            return 0
+        if "--version" in argv:
+            print(arguments.version(), flush=True)
             return 0
         flags, changes = arguments.parse(argv)
         from lm.cli import modes
 
         return modes.run(flags, changes)
     except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        console.discard(sys.stdout)
         return 141
     except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        console.fail(explain(error) if isinstance(error, OSError) else str(error))
         return EXIT_USER_ERROR
     except PeerLost as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        console.fail(str(error))
         os._exit(EXIT_PEER_LOST)  # An orderly shutdown would wait for the lost process.
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,6 @@
 """Flags, which say what to do, and settings, which go to the config."""
 
+import importlib.metadata
 import textwrap
 from collections.abc import Sequence
 from typing import Annotated, Literal, get_args, get_origin
@@ -7,6 +8,7 @@ from typing import Annotated, Literal, get_args, get_origin
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError
 from pydantic.fields import FieldInfo
 
+from lm.config import effects
 from lm.config.groups import Group
 from lm.config.overrides import FIELDS, unknown_key
 from lm.errors import UserError
@@ -53,6 +55,25 @@ class Flags(Group):
     """OpenSeq2Seq's flag; no effect, as XLA is always on"""
     debug_port: int | None = None
     """OpenSeq2Seq's flag; no effect"""
+
+    @property
+    def action(self) -> str:
+        return "benchmark" if self.benchmark else self.mode
+
+
+# The modes that read each flag; the others are read by all.
+FLAG_MODES: dict[str, frozenset[str]] = {
+    name: frozenset(modes)
+    for names, modes in [
+        ("continue_learning no_dir_check enable_logs profile_steps", effects.TRAINING),
+        ("split", {"eval"}),
+        ("input", {"eval", "infer", "score"}),
+        ("prompt infer_output_file", {"infer"}),
+        ("bench_steps bench_start", {"benchmark"}),
+        ("use_xla_jit debug_port", set()),
+    ]
+    for name in names.split()
+}
 
 
 def _pairs(argv: Sequence[str]) -> dict[str, str]:
@@ -103,19 +124,34 @@ def _entry(name: str, field: FieldInfo) -> str:
     return textwrap.fill(text, 120, initial_indent=f"{start:<40} ", subsequent_indent=" " * 41)
 
 
-def help_text() -> str:
+def version() -> str:
+    names = ("lstm-lm", "tensorflow")
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+
+
+def help_text(argv: Sequence[str]) -> str:
+    """With --mode or --benchmark, only what that reads."""
+    pairs = _pairs([word for word in argv if word not in ("-h", "--help")])
+    chosen = [f"--{key}={value}" for key, value in pairs.items() if key in ("mode", "benchmark")]
+    mode = parse(chosen)[0].action if chosen else None
     shipped = ", ".join(path.stem for path in sorted(SHIPPED_CONFIGS.glob("*.py")))
-    lines = ["usage: lstm-lm --config_file=FILE --mode=MODE [--key=value ...]", ""]
-    lines += [
+    lines = [
+        "usage: lstm-lm --config_file=FILE --mode=MODE [--key=value ...]",
+        "       lstm-lm --version",
+        "       lstm-lm --help [--mode=MODE]    for all flags and settings, or for those of one mode",
+        "",
         textwrap.fill(f"Shipped configs: {shipped}", 120, break_on_hyphens=False),
         "",
         "Flags:",
     ]
-    lines += [_entry(name, field) for name, field in Flags.model_fields.items()]
+    for name, field in Flags.model_fields.items():
+        if not mode or mode in FLAG_MODES.get(name, {mode}):
+            lines.append(_entry(name, field))
     lines += ["", "Settings, with their defaults. A flag wins over the config file; None unsets."]
     previous = ""
     for name, field in FIELDS.items():
-        group = name.partition(".")[0] if "." in name else ""
-        lines += [""] * (group != previous) + [_entry(name, field)]
-        previous = group
+        if not mode or mode in effects.modes_of(name):
+            group = name.partition(".")[0] if "." in name else ""
+            lines += [""] * (group != previous) + [_entry(name, field)]
+            previous = group
     return "\n".join(lines)

@@ -20,11 +20,12 @@ from pathlib import Path
 
 import platformdirs
 
-from lm.console import say
+from lm.console import say, warn
 from lm.errors import EXIT_USER_ERROR, UserError
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+CUDA = 12
 BUILD_REQUIREMENTS = ["setuptools", "wheel", "cloudpickle", "psutil", "pyyaml", "packaging", "cffi"]
 
 # (file, pattern, replacement). Every pattern must match: the source is pinned by its hash.
@@ -85,6 +86,26 @@ def cuda_home() -> str:
     return str(Path(re.findall(r"_HERE_=(.+)", steps.stderr.decode())[0]).parent)
 
 
+def toolkit(gpu: str) -> tuple[str, str] | None:
+    """The CUDA toolkit's folder and release, if there is one that suits TensorFlow."""
+    home = os.environ.get("HOROVOD_CUDA_HOME") or (shutil.which("nvcc") and cuda_home())
+    if not home or not (nvcc := shutil.which("nvcc", path=f"{home}/bin")):
+        return None
+    release = re.findall(
+        r"V(\d+\.[\d.]+)", subprocess.check_output([nvcc, "--version"], text=True)
+    )[0]
+    if release.startswith(f"{CUDA}."):
+        return home, release
+    problem = (
+        f"{nvcc} is CUDA {release}, and TensorFlow uses CUDA {CUDA}. Put a CUDA {CUDA} toolkit first "
+        "on PATH, or name it in HOROVOD_CUDA_HOME."
+    )
+    if gpu == "yes":
+        raise UserError(problem)
+    warn(f"{problem} Building without NCCL.")
+    return None
+
+
 def adapt(source: Path) -> None:
     for name, pattern, replacement in EDITS:
         path = source / name
@@ -116,7 +137,9 @@ def fetch(work: Path, log: Path) -> Path:
     return work / f"horovod-{VERSION}"
 
 
-def build_environment(work: Path, mpi: bool, nccl: tuple[Path, Path] | None) -> dict[str, str]:
+def build_environment(
+    work: Path, mpi: bool, nccl: tuple[Path, Path] | None, cuda: tuple[str, str] | None
+) -> dict[str, str]:
     env = {
         **os.environ,
         "HOROVOD_WITH_TENSORFLOW": "1",
@@ -127,12 +150,12 @@ def build_environment(work: Path, mpi: bool, nccl: tuple[Path, Path] | None) -> 
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled Gloo without it.
         "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 16)}",
     }
-    if nccl:
+    if nccl and cuda:
         headers, library = nccl
         # The PyPI wheel has no unversioned libnccl.so for the linker, and is on no loader path.
         (work / "libnccl.so").symlink_to(library)
         env |= {
-            "HOROVOD_CUDA_HOME": env.get("HOROVOD_CUDA_HOME") or cuda_home(),
+            "HOROVOD_CUDA_HOME": cuda[0],
             "HOROVOD_GPU_OPERATIONS": "NCCL",
             "HOROVOD_NCCL_LINK": "SHARED",
             "HOROVOD_NCCL_INCLUDE": str(headers),
@@ -143,8 +166,10 @@ def build_environment(work: Path, mpi: bool, nccl: tuple[Path, Path] | None) -> 
 
 
 def build_wheel(cache: Path, gpu: str) -> Path:
-    """Return the cached wheel for this Python, TensorFlow, MPI and NCCL, building it if need be."""
-    nccl = find_nccl() if gpu != "no" and shutil.which("nvcc") else None
+    """Return the cached wheel for this Python, TensorFlow, MPI, NCCL and CUDA, building it if need be."""
+    nccl = find_nccl() if gpu != "no" else None
+    cuda = toolkit(gpu) if nccl else None
+    nccl = nccl if cuda else None
     if gpu == "yes" and not nccl:
         raise UserError(
             "GPU collectives need `nvcc` on PATH and NCCL. Install the CUDA toolkit, and either "
@@ -152,7 +177,9 @@ def build_wheel(cache: Path, gpu: str) -> Path:
         )
     mpi = shutil.which("mpicxx")
     tensorflow = importlib.metadata.version("tensorflow")
-    recipe = repr((EDITS, tensorflow, sysconfig.get_config_var("SOABI"), mpi, nccl))
+    recipe = repr(
+        (EDITS, tensorflow, sysconfig.get_config_var("SOABI"), mpi, nccl and (nccl, cuda))
+    )
     folder = cache / hashlib.sha256(recipe.encode()).hexdigest()[:16]
     if not any(folder.glob("*.whl")):
         check_tools()
@@ -165,7 +192,7 @@ def build_wheel(cache: Path, gpu: str) -> Path:
             work = Path(temporary)
             source = fetch(work, log)
             adapt(source)
-            env = build_environment(work, bool(mpi), nccl)
+            env = build_environment(work, bool(mpi), nccl, cuda)
             pip(
                 "wheel",
                 "-v",

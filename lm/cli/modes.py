@@ -10,15 +10,19 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lm import resolve
 from lm.cli.arguments import Flags
+from lm.cli.notes import say_what_is_idle
 from lm.config import Config, files
 from lm.console import say
 from lm.corpus import reading
-from lm.corpus.sources import File, errors_named
+from lm.corpus.files import File, errors_named
 from lm.errors import EXIT_STOPPED, UserError
 from lm.inference import rescoring, score_formats
+from lm.inference.scoring import LineScorer
+from lm.json_lines import to_json
+from lm.openseq2seq import run as old_run
 from lm.runs.folder import RunFolder
-from lm.runs.metrics import to_json
 from lm.training.options import Options
+from lm.training.stopping import Stopper
 
 
 def _result(result: dict[str, Any]) -> None:
@@ -33,7 +37,7 @@ def _input(name: str | None, config: Config, records: bool = False) -> Iterator[
     path = Path(str(name)).expanduser()
     if not path.exists() or path.is_dir():
         raise UserError(f"--input {name} is not a file.")
-    file = File(LocalFileSystem(), str(path), str(name))
+    file = File.at(LocalFileSystem(), str(path), str(name))
 
     def undecoded_records() -> Iterator[str]:
         with (
@@ -70,7 +74,7 @@ def _train(flags: Flags, config: Config) -> int:
         config_file=files.find(flags.config_file) if flags.config_file else None,
         profile=range(first, last + 1),
     )
-    result = resolve.train(config, options)
+    result = resolve.train(config, options, Stopper(config.max_minutes))
     _result(result)
     return EXIT_STOPPED if result["stopped"] == "signal" else 0
 
@@ -89,6 +93,9 @@ def _infer(flags: Flags, config: Config, run: RunFolder) -> None:
         prompts = list(reading.in_lines(_input(flags.input, config)))
         if target and target.resolve() == Path(flags.input).resolve():
             raise UserError("--infer_output_file is the file of prompts. Choose another.")
+    prompts = [reading.text_value(prompt, "prompt", "The command") for prompt in prompts]
+    if target and run.owns(target):
+        raise UserError(f"--infer_output_file would replace the run's {target}. Choose another.")
     model = resolve.model(config, run)
     settings = config.generate.model_dump(exclude={"prompts"})
     output: AbstractContextManager[IO[str]]
@@ -108,16 +115,13 @@ def _score(flags: Flags, config: Config, run: RunFolder) -> None:
     if nbest:
         hypotheses = rescoring.read(reading.json_records(pieces, flags.input or "stdin"))
         chosen = rescoring.best(resolve.model(config, run), hypotheses, config.score)
-        lines: Iterator[str] = map(score_formats.one_line, chosen)
+        sys.stdout.writelines(f"{to_json(each)}\n" for each in chosen)
     else:
-        table = config.score.format == "table"
-        scores = resolve.model(config, run).score_stream(reading.in_lines(pieces), entropy=table)
-        lines = (
-            score_formats.as_table(scores, run.corpus.tokenizer)
-            if table
-            else score_formats.as_json(scores)
+        table, tokenizer = config.score.format == "table", run.corpus.tokenizer
+        scores = LineScorer(tokenizer, resolve.engine(config, run))(reading.in_lines(pieces), table)
+        sys.stdout.writelines(
+            score_formats.as_table(scores, tokenizer) if table else score_formats.as_json(scores)
         )
-    sys.stdout.writelines(f"{line}\n" for line in lines)
     sys.stdout.flush()
 
 
@@ -131,17 +135,25 @@ USES = {"eval": _evaluate, "infer": _infer, "score": _score, "export": _export}
 
 
 def run(flags: Flags, changes: dict[str, str]) -> int:
-    if flags.use_xla_jit or flags.debug_port:
-        say("--use_xla_jit and --debug_port have no effect here.")
     if flags.mode in USES and not (flags.benchmark or flags.print_config):
-        USES[flags.mode](flags, *resolve.trained_run(flags.config_file, changes, flags.mode))
+        config, folder = resolve.trained_run(flags.config_file, changes, flags.mode)
+        # An OpenSeq2Seq run's vocabulary is in its processed_data_folder.
+        read = (
+            ["processed_data_folder"]
+            if old_run.is_old(Path(changes.get("logdir", folder.path)))
+            else []
+        )
+        say_what_is_idle(flags, [name for name in changes if name not in read], config)
+        USES[flags.mode](flags, config, folder)
         return 0
     config = resolve.training_config(
         flags.config_file, changes, "print" if flags.print_config else flags.mode
     )
     if flags.print_config:
         print(files.as_source(config))
-    elif flags.benchmark:
+        return 0
+    say_what_is_idle(flags, changes, config)
+    if flags.benchmark:
         _benchmark(flags, config)
     elif flags.mode == "prepare":
         corpus = resolve.corpus_for(config)[1]

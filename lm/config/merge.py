@@ -34,6 +34,8 @@ NOT_INHERITED = (
     "data.text_field",
     "optimizer.freeze",
 )
+FINE_TUNING_SLOWDOWN = 16
+"""A rate that suits random weights undoes what trained ones have learnt."""
 
 
 def top_level(changes: Changes) -> Config:
@@ -41,9 +43,22 @@ def top_level(changes: Changes) -> Config:
     return override(Config(), {key: value for key, value in changes.items() if "." not in key})
 
 
-def inherited(source: Config) -> Config:
+def for_fine_tuning(source: Config, changes: Changes) -> Config:
     """The settings of a run that starts from `source`'s weights."""
-    return override(source, {name: FIELDS[name].default for name in NOT_INHERITED})
+    config = override(
+        source, {name: FIELDS[name].default for name in NOT_INHERITED} | dict(changes)
+    )
+    first_rate, rate = source.optimizer.learning_rate, config.optimizer.learning_rate
+    if "optimizer.learning_rate" not in changes and not source.load_model:
+        rate = first_rate / FINE_TUNING_SLOWDOWN
+    rates = {"optimizer.learning_rate": rate}
+    for name, value in [
+        ("schedule.min_lr", source.schedule.min_lr),
+        ("schedule.max_lr", source.schedule.max_lr),
+    ]:
+        if value and first_rate and rate and name not in changes:  # The schedule keeps its shape.
+            rates[name] = value * rate / first_rate
+    return override(config, rates)
 
 
 def for_use(stored: Config, from_file: Config, in_file: Collection[str]) -> Config:

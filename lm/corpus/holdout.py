@@ -1,4 +1,4 @@
-"""Split a single text in three: its end becomes the validation and test splits."""
+"""Hold out the end of a text as the validation and test splits."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import IO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lm.corpus.sources import File
+from lm.corpus.files import File
 
 SHARE = 0.05
 MAX_BYTES = 2_000_000
@@ -29,14 +29,13 @@ def _cut_tail(text: IO[bytes], size: int) -> bytes:
     return tail[cut:]
 
 
-def split_text(blocks: Iterable[str], work: Path) -> dict[str, list[File]]:
-    """Write the three splits to `work` as UTF-8."""
+def split_text(blocks: Iterable[str], work: Path, held: list[str]) -> dict[str, list[File]]:
+    """Write the training split and the `held` ones to `work` as UTF-8."""
     with (work / "train").open("w+b") as text:
         text.writelines(block.encode() for block in blocks)
         size = min(MAX_BYTES, int(text.tell() * SHARE))
-        for split in ("test", "valid"):
+        for split in reversed(held):
             (work / split).write_bytes(_cut_tail(text, size))
     return {
-        split: [File(LocalFileSystem(), str(work / split), split)]
-        for split in ("train", "valid", "test")
+        split: [File(LocalFileSystem(), str(work / split), split)] for split in ("train", *held)
     }

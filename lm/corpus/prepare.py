@@ -2,16 +2,18 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lm.config import Config
-from lm.console import progress, say
+from lm.console import progress, say, warn
 from lm.corpus import holdout, reading, sources, vocabulary
+from lm.corpus.splits import SPLITS, WHOLE
 from lm.corpus.store import MANIFEST, Corpus, Size, Writer
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
 from lm.places import data_folder
 from lm.storage import atomic_folder, digest
 from lm.text.tokenizer import Ids, Tokenizer, composed
@@ -25,8 +27,10 @@ def cached(folder: Path, origin: Any, build: Callable[[Path], Writer]) -> Corpus
     origin = digest(origin)
 
     def current() -> Corpus | None:
-        corpus = Corpus(folder) if (folder / MANIFEST).exists() else None
-        return corpus if corpus and corpus.origin == origin else None
+        with suppress(Damaged):
+            if (corpus := Corpus(folder)).origin == origin:
+                return corpus.checked()
+        return None
 
     if corpus := current():
         return corpus
@@ -38,10 +42,13 @@ def cached(folder: Path, origin: Any, build: Callable[[Path], Writer]) -> Corpus
         say(f"Waiting for another process to prepare {folder}")
         lock.acquire()
     try:
-        if not current():
-            with atomic_folder(folder) as partial:
-                build(partial).finish(origin)
-        return Corpus(folder)
+        if corpus := current():
+            return corpus
+        if folder.exists() and not Corpus.if_whole(folder):
+            warn(f"{folder} is damaged, and is prepared again.")
+        with atomic_folder(folder) as partial:
+            build(partial).finish(origin)
+        return Corpus(folder).checked()
     finally:
         lock.release()
 
@@ -58,25 +65,27 @@ def _build(
     source: sources.Source, config: Config, tokenizer: Tokenizer | None, folder: Path, work: Path
 ) -> Writer:
     files = sources.opened(source, config.data, work)
-    encoding, field = config.encoding, config.data.text_field
-    if sources.WHOLE in files:
-        whole = reading.read_blocks(files[sources.WHOLE], encoding, field)
+    encodings, field = dict.fromkeys(files, config.encoding), config.data.text_field
+    if WHOLE in files:
+        whole = reading.read_blocks(files.pop(WHOLE), config.encoding, field)
         lossless = (tokenizer or config.tokenizer).kind == "sentencepiece"
-        files = holdout.split_text(whole if lossless else map(composed, whole), work)
-        encoding = "utf-8"
+        held = [] if "valid" in files else [x for x in ("valid", "test") if x not in files]
+        parts = holdout.split_text(whole if lossless else map(composed, whole), work, held)
+        files = {split: (files | parts)[split] for split in SPLITS if split in files | parts}
+        encodings |= dict.fromkeys(parts, "utf-8")
 
     def blocks(split: str) -> Iterator[str]:
         characters, blank = 0, True
         with progress(f"Reading {split}", None) as update:
-            for block in reading.read_blocks(files[split], encoding, field):
+            for block in reading.read_blocks(files[split], encodings[split], field):
                 yield block
                 characters += len(block)
                 blank = blank and block.isspace()
                 update(characters // 10**6, f"{characters / 1e6:,.0f} million characters")
         if blank:
             raise UserError(
-                f"The {split} split of {source.location} is empty. Give it some text; a single "
-                "file needs enough to spare a twentieth each for validation and test."
+                f"The {split} split of {source.location} is empty. Give it some text; text with "
+                "no splits of its own needs enough to spare a twentieth each for validation and test."
             )
 
     if tokenizer is None:
@@ -98,7 +107,7 @@ def _without_source(home: Path | None) -> Corpus:
     if len(found) != 1:
         several = f", or point --processed_data_folder at one corpus in {home}" if found else ""
         raise UserError(f"No corpus was given. Set --data_root{several}.")
-    return Corpus(found[0].parent)
+    return Corpus(found[0].parent).checked()
 
 
 def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -111,11 +120,17 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     recipe = [
         source.location,
         config.encoding,
-        config.data.model_dump(include={*sources.SPLITS, "text_field"}),
+        config.data.model_dump(include={*SPLITS, "text_field"}),
         tokenizer.fingerprint if tokenizer else config.tokenizer.model_dump(),
     ]
-    given = [Path(name) for name in (config.tokenizer.vocabulary, config.tokenizer.model) if name]
-    stamps = source.stamps + [path.stat().st_mtime_ns for path in given if path.exists()]
+    names = [
+        config.tokenizer.vocabulary,
+        config.tokenizer.model,
+        config.data.valid,
+        config.data.test,
+    ]
+    given = [Path(name) for name in names if name]  # The last two may lie outside an archive.
+    stamps = source.stamps + [path.stat().st_mtime_ns for path in given if path.is_file()]
 
     def build(folder: Path) -> Writer:
         say(f"Preparing {source.location}")

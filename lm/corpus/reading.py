@@ -1,4 +1,4 @@
-"""Files to text: plain, compressed, JSON Lines or parquet, in blocks of bounded size.
+"""Files to text: plain, compressed, JSON Lines, CSV or parquet, in blocks of bounded size.
 
 A block ends at a line's end. Only a line longer than a block is cut, and then before a space if it
 has one. Line ends are always "\\n", and the last line has one.
@@ -16,14 +16,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from lm.corpus.sources import File, errors_named
+from lm.corpus import tables
+from lm.corpus.files import File, errors_named
 from lm.errors import UserError
 
 BLOCK = 1 << 18
 DECOMPRESS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 JSON_LINES = (".jsonl", ".ndjson", ".json", ".jsonlines")
-NOT_PLAIN_TEXT = (".csv", ".tsv", ".xlsx", ".docx", ".doc", ".pdf", ".rtf", ".zst", ".7z", ".rar")
+NOT_PLAIN_TEXT = (".xlsx", ".docx", ".doc", ".pdf", ".rtf", ".zst", ".7z", ".rar")
 UNDECODED = re.compile("[\udc80-\udcff\0]")
+WIKIEXTRACTOR_TAG = re.compile(r'<doc id=".*>|</doc>')
 ENCODING_HINT = "If the file is in another encoding, name it, as in --encoding=cp1252 or utf-16."
 
 
@@ -160,6 +162,23 @@ def decompressed(stream: IO[bytes], name: str) -> Iterator[tuple[IO[bytes], str]
         yield stream, path.suffix
 
 
+def _from_table(file: File, encoding: str, field: str, suffix: str) -> Iterator[str]:
+    def lines() -> Iterator[str]:
+        with file.open() as raw, decompressed(raw, file.name) as (stream, _):
+            yield from (f"{line}\n" for line in in_lines(decoded(stream, file.name, encoding)))
+
+    for place, cell in tables.column(lines, file.name, field, suffix):
+        yield _as_lines(cell, field, place)
+
+
+def _without_utterance_ids(pieces: Iterable[str]) -> Iterator[str]:
+    return ("".join(line.split(maxsplit=1)[1:]) + "\n" for line in in_lines(pieces) if line.strip())
+
+
+def _without_article_tags(pieces: Iterable[str]) -> Iterator[str]:
+    return (f"{line}\n" for line in in_lines(pieces) if not WIKIEXTRACTOR_TAG.fullmatch(line))
+
+
 def read_pieces(file: File, encoding: str, field: str) -> Iterator[str]:
     with (
         errors_named(file.name),
@@ -169,10 +188,13 @@ def read_pieces(file: File, encoding: str, field: str) -> Iterator[str]:
         if suffix in NOT_PLAIN_TEXT:
             raise UserError(
                 f"{file.name}: {suffix} files are not read. Save the text as plain text, JSON "
-                "Lines or parquet; plain text may be compressed as gz, bz2 or xz."
+                "Lines, CSV, TSV or parquet; all but the last may be compressed as gz, bz2 or xz."
             )
         if suffix == ".parquet":
             yield from _from_parquet(stream, file.name, field)
+            return
+        if suffix in tables.DELIMITERS:
+            yield from _from_table(file, encoding, field, suffix)
             return
         pieces = decoded(stream, file.name, encoding)
         first = next(pieces, "")
@@ -180,6 +202,10 @@ def read_pieces(file: File, encoding: str, field: str) -> Iterator[str]:
         # JSON Lines are often saved as .txt, and would make a model of braces and quotes.
         if suffix in JSON_LINES or re.match(rf'\s*\{{("[^\n]*)?"{re.escape(field)}" ?: ?"', first):
             pieces = _from_json(pieces, file.name, field)
+        elif file.is_transcript:
+            pieces = _without_utterance_ids(pieces)
+        elif first.startswith('<doc id="'):
+            pieces = _without_article_tags(pieces)
         yield from pieces
 
 

@@ -1,40 +1,24 @@
-"""Find a corpus's files, and which split each belongs to, in a folder, archive, file or URL."""
+"""Find a corpus's files in a folder, archive, file, glob or URL."""
 
-import fnmatch
-import lzma
+import dataclasses
+import glob
+import posixpath
 import re
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lm.config.groups import Data
-from lm.corpus import wikitext
+from lm.corpus import splits, web, wikitext
+from lm.corpus.files import File, errors_named
+from lm.corpus.splits import SPLITS, WHOLE, Splits
 from lm.errors import UserError
 
-SPLITS = ("train", "valid", "test")
-WHOLE = "whole"  # A single file, which preparation splits itself.
-SPLIT_NAMES = {
-    "train": {"train", "training"},
-    "valid": {"valid", "validation", "val", "dev"},
-    "test": {"test", "testing"},
-}
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-NOT_CORPUS = re.compile(
-    r"(^|/)(\.|__MACOSX/|~\$)"  # hidden files, and what macOS and Office leave behind
-    r"|(^|/)(readme|licen[cs]e|thumbs\.db|desktop\.ini|dataset_infos?\.json)[^/]*$"
-    r"|(~|\.(bak|py|sh|log|lock|ids|npy|npz|pkl|pt|md5|sha256))$",
-    re.IGNORECASE,
-)
-DAMAGED = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 STAMP_KEYS = (
     "size",
     "mtime",
@@ -47,183 +31,192 @@ STAMP_KEYS = (
 
 
 @dataclass(frozen=True)
-class File:
-    filesystem: fsspec.AbstractFileSystem
-    path: str
-    name: str
-    """The path below the corpus's root."""
-
-    def open(self) -> IO[bytes]:
-        file: IO[bytes] = self.filesystem.open(self.path, "rb")
-        return file
-
-
-@dataclass(frozen=True)
 class Source:
     location: str
-    files: dict[str, list[File]]
-    """By split, or under WHOLE. An archive is not listed until `opened` reads it."""
+    files: Splits
+    """An archive is under WHOLE, and is not listed until `opened` reads it."""
     stamps: list[Any]
     """Changes when the content does."""
 
 
-@contextmanager
-def errors_named(name: str) -> Iterator[None]:
-    """Name the file in whatever its file system or decompressor raises."""
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except DAMAGED as error:
-        raise UserError(f"{name} is cut off or damaged ({error}). Fetch it again.") from None
-    except ImportError as error:
-        raise UserError(f"Reading {name} needs another package: {error}") from None
-    except Exception as error:  # Each remote file system has errors of its own.
-        raise UserError(f"Cannot read {name}: {type(error).__name__}: {error}") from None
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
-
-
-def _split_of(name: str) -> str | None:
-    """Go by the file's own name, and failing that by the folders above it."""
-    for part in reversed(PurePosixPath(name).parts):
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower())
-        splits = [split for word in words for split in SPLITS if word in SPLIT_NAMES[split]]
-        if splits:
-            return splits[-1]
-    return None
-
-
-def _listing(files: list[File]) -> str:
-    return ", ".join([file.name for file in files[:6]] + ["..."] * (len(files) > 6)) or "no files"
-
-
-def _shards_of(split: str, files: list[File], location: str) -> list[File]:
-    """Files of one split must be shards: alike but for numbers, or in the split's own folder."""
-    shards = [file for file in files if _split_of(file.name) == split]
-    kinds = set()
-    for file in shards:
-        folder = str(PurePosixPath(file.name).parent)
-        kinds.add(folder if _split_of(folder) else re.sub(r"\d+(?=[^/]*$)", "0", file.name))
-    if len(kinds) > 1:
-        raise UserError(
-            f"{location} is ambiguous: the {split} split could be any of {_listing(shards)}. "
-            f"Name the right files with --data.{split}=GLOB."
-        )
-    return shards
-
-
-def assign_splits(files: list[File], settings: Data, location: str) -> dict[str, list[File]]:
-    files = sorted(files, key=lambda file: _natural(file.name))
-    splits: dict[str, list[File]] = {}
-    for split in SPLITS:
-        if pattern := getattr(settings, split):
-            splits[split] = [
-                file
-                for file in files
-                if any(fnmatch.fnmatchcase(file.name, glob) for glob in (pattern, f"*/{pattern}"))
-                and not re.search(r"(^|/)(\._|__MACOSX/)", file.name)
-            ]
-            if not splits[split]:
-                raise UserError(
-                    f"data.{split}={pattern} matches nothing in {location}, which holds "
-                    f"{_listing(files)}."
-                )
-    named = {file.name for group in splits.values() for file in group}
-    rest = [file for file in files if file.name not in named and not NOT_CORPUS.search(file.name)]
-    if not splits and len(rest) == 1 and not _split_of(rest[0].name):
-        return {WHOLE: rest}
-    for split in SPLITS:
-        splits[split] = splits.get(split) or _shards_of(split, rest, location)
-        if not splits[split] and split != "test":
-            raise UserError(
-                f"{location} has no {split} split: it holds {_listing(files)}. Put '{split}' in "
-                f"a file's name, give --data.{split}=GLOB, or point --data_root at a single file "
-                "to have it split."
-            )
-    return {split: splits[split] for split in SPLITS if splits[split]}
-
-
 def _stamp(file: File) -> list[str]:
-    info = file.filesystem.info(file.path)
+    with errors_named(file.path):
+        if not file.filesystem:
+            return [file.name, *web.look_at(file.path).stamp]
+        info = file.filesystem.info(file.path)
     return [file.name, *(str(info[key]) for key in STAMP_KEYS if key in info)]
 
 
-def _list(filesystem: fsspec.AbstractFileSystem, root: str) -> list[File]:
-    root = root.rstrip("/")
-    paths = [path for path in filesystem.find(root + "/") if path.startswith(root + "/")]
-    return [File(filesystem, path, path[len(root) + 1 :]) for path in paths if path[-1] != "/"]
+def _below(filesystem: fsspec.AbstractFileSystem, root: str, paths: list[str]) -> list[File]:
+    root = root.rstrip("/") + "/"
+    paths = [path for path in paths if path.startswith(root) and not path.endswith("/")]
+    return [File(filesystem, path, path.removeprefix(root)) for path in paths]
+
+
+def _by_glob(filesystem: fsspec.AbstractFileSystem, pattern: str) -> list[File]:
+    """A folder that matches stands for all that is in it."""
+    root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+    found = dict.fromkeys(
+        path for match in filesystem.glob(pattern) for path in filesystem.find(match)
+    )
+    return [File.at(filesystem, x.path, x.name) for x in _below(filesystem, root, list(found))]
+
+
+def _outside(pattern: str, beside: str) -> list[File]:
+    """Files that are not below data_root: named from the working folder, or from `beside`."""
+    if pattern.startswith(("http://", "https://")):
+        return [File(None, pattern, web.look_at(pattern).name)]
+    for place in [pattern] if "://" in pattern else [pattern, posixpath.join(beside, pattern)]:
+        if place.startswith(("http://", "https://")):
+            return _outside(place, beside)
+        filesystem, path = fsspec.url_to_fs(place)
+        if filesystem.isfile(path):
+            return [File.at(filesystem, path, posixpath.basename(path))]
+        if glob.has_magic(path) and (found := _by_glob(filesystem, path)):
+            return splits.in_order(found)
+    return []
+
+
+def _given(files: list[File], settings: Data, location: str) -> Splits:
+    given = {}
+    for split in SPLITS:
+        if pattern := getattr(settings, split):
+            with errors_named(pattern):
+                given[split] = splits.matching(pattern, files) or _outside(
+                    pattern, posixpath.dirname(location)
+                )
+            if not given[split]:
+                raise UserError(
+                    f"data.{split}={pattern} is no file, and matches nothing in {location}, which "
+                    f"holds {splits.listing(files)}."
+                )
+    return given
+
+
+def _assigned(files: list[File], settings: Data, location: str) -> Splits:
+    files = splits.in_order(splits.with_transcripts(files))
+    return splits.assign(files, _given(files, settings, location), location)
+
+
+def _is_archive(files: Splits) -> bool:
+    return len(files.get(WHOLE, ())) == 1 and files[WHOLE][0].name.lower().endswith(ARCHIVES)
+
+
+def _single(file: File, settings: Data, location: str) -> Splits:
+    if _is_archive({WHOLE: [file]}):
+        return {WHOLE: [file]}
+    given = _given([file], settings, location)
+    if given.pop("train", [file]) != [file]:
+        raise UserError(
+            f"data_root {location} is one file, and data.train names another. Drop one of them."
+        )
+    return {WHOLE: [file]} | given
+
+
+def _on_the_web(url: str, settings: Data) -> Splits:
+    root = url.rstrip("/")
+    named = [name for split in SPLITS if (name := getattr(settings, split))]
+    # A web server need not list its folders; then the files are named outright.
+    may_be_folder = "?" not in url and not url.lower().endswith(ARCHIVES)
+    if may_be_folder and settings.train and not any(map(glob.has_magic, named)):
+        names = [name for name in named if "://" not in name]
+        return _assigned(
+            [File(None, f"{root}/{quote(name)}", name) for name in names], settings, url
+        )
+    found = web.look_at(url)
+    if not found.is_page:
+        return _single(File(None, url, found.name), settings, url)
+    paths = [] if "?" in url and "/?" not in url else list(web.listed(url))
+    if not paths:
+        raise UserError(
+            f"{url} is a web page, and lists no files. Give the address of the file itself."
+        )
+    root = url.partition("?")[0].rstrip("/")
+    return _assigned([File(None, f"{root}/{path}", unquote(path)) for path in paths], settings, url)
+
+
+def _in_a_file_system(location: str, settings: Data, skip: Path | None) -> Splits:
+    if "://" in location:
+        filesystem, root = fsspec.url_to_fs(location, skip_instance_cache=True)
+    else:
+        filesystem, root = LocalFileSystem(), location
+    if filesystem.isfile(root):
+        return _single(File.at(filesystem, root, posixpath.basename(root)), settings, location)
+    if filesystem.exists(root):
+        files = _below(filesystem, root, filesystem.find(root.rstrip("/") + "/"))
+    elif not (glob.has_magic(root) and (files := _by_glob(filesystem, root))):
+        raise UserError(
+            f"data_root {location} does not exist. Give a folder, a file, a glob, an archive, a URL "
+            f"or one of {', '.join(wikitext.SHA256)}."
+        )
+    ours = f"{skip.absolute().as_posix()}/" if skip else "\0"
+    if not f"{root}/".startswith(ours):
+        files = [file for file in files if not file.path.startswith(ours)]
+    return _assigned(_without_our_folders(files), settings, location)
+
+
+def _without_our_folders(files: list[File]) -> list[File]:
+    """A run folder or a prepared corpus that lies among the books is no book."""
+    homes = []
+    for file in files:
+        if file.name.endswith(("/run.json", "/corpus.json", "/export.json")):
+            with file.open() as manifest:
+                if manifest.read(12) == b'{\n "format":':
+                    homes.append(posixpath.dirname(file.name) + "/")
+    return [file for file in files if not file.name.startswith(tuple(homes))]
 
 
 def find(data_root: str, settings: Data, skip: Path | None = None) -> Source:
-    """List `data_root`, leaving out what lies under `skip`. No content is read."""
+    """List `data_root`, leaving out what lies under `skip`. No text is read."""
     if data_root in wikitext.SHA256 and not Path(data_root).exists():
         data_root = str(wikitext.fetch(data_root))
-    with errors_named(data_root):
-        if "://" in data_root:
-            filesystem, root = fsspec.url_to_fs(data_root, skip_instance_cache=True)
+    location = data_root if "://" in data_root else Path(data_root).absolute().as_posix()
+    with errors_named(location):
+        if location.startswith(("http://", "https://")):
+            files = _on_the_web(location, settings)
         else:
-            filesystem, root = LocalFileSystem(), Path(data_root).absolute().as_posix()
-            data_root = root
-        web = root.startswith(("http://", "https://"))
-        name = PurePosixPath(urlsplit(root).path if web else root).name
-        if (web and not root.endswith("/") and "." in name) or (
-            not web and filesystem.isfile(root)
-        ):
-            files = {WHOLE: [File(filesystem, root, name)]}
-        elif named := web and {split: getattr(settings, split) for split in SPLITS}:
-            # A web server need not list its folders; then the files are named outright.
-            if all(named[split] and "*" not in named[split] for split in ("train", "valid")):
-                listed = [
-                    File(filesystem, f"{root.rstrip('/')}/{n}", n) for n in named.values() if n
-                ]
-            else:
-                listed = _list(filesystem, root)
-            files = assign_splits(listed, settings, data_root)
-        elif filesystem.exists(root):
-            outside = f"{skip.absolute().as_posix()}/" if skip else "\0"
-            listed = [
-                file
-                for file in _list(filesystem, root)
-                if not file.path.startswith(outside) or f"{root}/".startswith(outside)
-            ]
-            files = assign_splits(listed, settings, data_root)
-        else:
-            raise UserError(
-                f"data_root {data_root} does not exist. Give a folder, a file, an archive, a URL "
-                f"or one of {', '.join(wikitext.SHA256)}."
-            )
-        stamps = [[split, *_stamp(file)] for split, group in files.items() for file in group]
-    return Source(data_root, files, stamps)
+            files = _in_a_file_system(location, settings, skip)
+    stamps = [[split, *_stamp(file)] for split, group in files.items() for file in group]
+    return Source(location, files, stamps)
 
 
 def _local_copy(file: File, target: Path) -> File:
     if isinstance(file.filesystem, LocalFileSystem):
         return file
     with errors_named(file.path):
-        expected = file.filesystem.size(file.path) or 0
-        try:
+        if not file.filesystem:
+            web.download(file.path, target, file.name)
+        else:
+            expected = file.filesystem.size(file.path) or 0
             file.filesystem.get_file(file.path, str(target))
-        finally:  # Some file systems raise an obscure error for this, and some none.
-            if target.exists() and target.stat().st_size < expected:
+            if target.stat().st_size < expected:
                 raise UserError(f"The download of {file.path} was cut off. Run the command again.")
-    return File(LocalFileSystem(), str(target), file.name)
+    return dataclasses.replace(file, filesystem=LocalFileSystem(), path=str(target))
 
 
-def opened(source: Source, settings: Data, work: Path) -> dict[str, list[File]]:
+def opened(source: Source, settings: Data, work: Path) -> Splits:
     """The source's files, readable here: remote ones fetched into `work`, archives looked into."""
-    files = {
-        split: [_local_copy(file, work / f"{split}-{i}") for i, file in enumerate(group)]
-        for split, group in source.files.items()
-    }
-    if WHOLE in files and (archive := files[WHOLE][0]).name.lower().endswith(ARCHIVES):
+    files, inside = source.files, None
+    if _is_archive(files):
+        archive = _local_copy(files[WHOLE][0], work / "archive")
         with errors_named(source.location):
-            if archive.name.lower().endswith(".zip"):
-                inside = fsspec.filesystem("zip", fo=archive.open(), skip_instance_cache=True)
+            name, options = (
+                archive.name.lower(),
+                {"fo": archive.open(), "skip_instance_cache": True},
+            )
+            if name.endswith(".zip"):
+                inside = fsspec.filesystem("zip", **options)
             else:
-                inside = fsspec.filesystem("tar", fo=archive.open(), skip_instance_cache=True)
+                packed = fsspec.utils.infer_compression(name.replace(".tgz", ".gz"))
+                inside = fsspec.filesystem("tar", compression=packed, **options)
             members = [File(inside, path, path.removeprefix("./")) for path in inside.find("")]
-        return assign_splits(members, settings, source.location)
-    return files
+        files = _assigned(members, settings, source.location)
+    return {
+        split: [
+            file
+            if inside and file.filesystem is inside
+            else _local_copy(file, work / f"{split}-{i}")
+            for i, file in enumerate(group)
+        ]
+        for split, group in files.items()
+    }

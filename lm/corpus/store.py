@@ -1,7 +1,11 @@
-"""A prepared corpus on disk: corpus.json, the tokenizer, token counts, and ids for each split."""
+"""A prepared corpus on disk: corpus.json, the tokenizer, token counts, and ids for each split.
+
+Each file is checked when it is first used, so damage stops only the work that needs that file.
+"""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +13,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.errors import UserError
-from lm.storage import digest, read_json, write_json
-from lm.text.tokenizer import Ids, Tokenizer
+from lm.errors import Damaged, UserError
+from lm.storage import digest, read_json, seal_holds, sealed, write_json
+from lm.text.tokenizer import PIECE_MODEL, Ids, Tokenizer
 
 FORMAT = 1
 ID_TYPE = np.dtype("<u4")
-MANIFEST = "corpus.json"
+MANIFEST, COUNTS = "corpus.json", "counts.bin"
 SAMPLE_TOKENS = 100_000
+PREPARE_AGAIN = "Give --data_root, and it is prepared again."
 
 
 @dataclass
@@ -33,6 +38,11 @@ class Size:
         self.bytes += len(block.encode())
 
 
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _describe(
     folder: Path,
     tokenizer: Tokenizer,
@@ -40,48 +50,119 @@ def _describe(
     origin: str,
     sizes: dict[str, Size],
     checksums: dict[str, str],
+    more_files: Iterable[str] = (),
 ) -> None:
     tokenizer.save(folder)
-    (folder / "counts.bin").write_bytes(counts.data)
-    plain_sizes = {split: asdict(size) for split, size in sizes.items()}
-    manifest = {"origin": origin, "sizes": plain_sizes, "checksums": checksums}
-    write_json(folder / MANIFEST, FORMAT, manifest)
+    (folder / COUNTS).write_bytes(counts.data)
+    paths = (folder / name for name in (COUNTS, PIECE_MODEL, *more_files))
+    manifest = {
+        "origin": origin,
+        "sizes": {split: asdict(size) for split, size in sizes.items()},
+        "checksums": checksums,
+        "files": {path.name: _sha256(path) for path in paths if path.exists()},
+    }
+    write_json(folder / MANIFEST, FORMAT, sealed(manifest))
 
 
 class Corpus:
     """Opens a prepared folder. It pickles as its path."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        manifest = read_json(folder / MANIFEST, FORMAT)
-        self.origin = manifest["origin"]
-        self.sizes = {split: Size(**size) for split, size in manifest["sizes"].items()}
-        self.checksums: dict[str, str] = manifest["checksums"]
-        # Mapped now, so that a running job keeps its ids if the folder is prepared anew.
-        self._ids = {split: self._map(split) for split in self.sizes}
+    def __init__(self, folder: Path, remedy: str = PREPARE_AGAIN) -> None:
+        """`remedy` is the advice to give if a file is damaged."""
+        self.folder, self.remedy = folder, remedy
+        with self._reading(MANIFEST):
+            manifest = read_json(folder / MANIFEST, FORMAT)
+            self._require(
+                seal_holds(manifest) and {"tokenizer", "train"} <= set(manifest["checksums"])
+            )
+            self.origin = manifest["origin"]
+            self.sizes = {split: Size(**size) for split, size in manifest["sizes"].items()}
+            self.checksums: dict[str, str] = manifest["checksums"]
+            """Of the content: the tokenizer, and each whole split."""
+            self._files: dict[str, str] = manifest.get("files", {})
+            """Checksums of the files that those do not cover. Not every corpus has them."""
+        self._ids: dict[str, Ids] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Corpus, (self.folder,)
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
+        return Corpus, (self.folder, self.remedy)
 
-    def _map(self, split: str) -> Ids:
-        path = self.folder / f"{split}.bin"
-        if not path.exists() or path.stat().st_size != self.sizes[split].tokens * ID_TYPE.itemsize:
-            raise UserError(f"{path} is missing or cut off. Delete {self.folder} and run again.")
-        return np.memmap(path, ID_TYPE, mode="r").view(np.ndarray)
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        path = self.folder / name
+        try:
+            yield
+        except (
+            Damaged,
+            FileNotFoundError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            RuntimeError,
+        ):
+            state = "damaged or cut off" if path.exists() else "missing"
+            raise Damaged(f"{path} is {state}. {self.remedy}") from None
+
+    @staticmethod
+    def _require(condition: object) -> None:
+        if not condition:
+            raise ValueError
+
+    def _check_file(self, name: str) -> None:
+        self._require(name not in self._files or self._files[name] == _sha256(self.folder / name))
 
     def ids(self, split: str) -> Ids:
-        if split not in self._ids:
+        """Memory-mapped, so a running job keeps them if the folder is prepared anew."""
+        if split not in self.sizes:
             raise UserError(f"The corpus has no {split} split. Use --input=FILE for other text.")
+        if split not in self._ids:
+            only_the_start = not self.sizes[split].bytes  # See `copy_for_evaluation`.
+            counts = self.counts if only_the_start else None
+            with self._reading(name := f"{split}.bin"):
+                ids = np.memmap(self.folder / name, ID_TYPE, mode="r").view(np.ndarray)
+                self._require(len(ids) == self.sizes[split].tokens)
+                if counts is None:
+                    self._require(_sha256(self.folder / name) == self.checksums[split])
+                else:
+                    self._check_file(name)
+                    self._require(ids.max() < len(counts))
+                    self._require((np.bincount(ids, minlength=len(counts)) <= counts).all())
+            self._ids[split] = ids
         return self._ids[split]
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder)
+        with self._reading(PIECE_MODEL):
+            self._check_file(PIECE_MODEL)
+        with self._reading("tokenizer.json"):
+            tokenizer = Tokenizer.load(self.folder)
+            self._require(tokenizer.fingerprint == self.checksums["tokenizer"])
+        with self._reading(PIECE_MODEL):
+            self._require(tokenizer.has_its_pieces())
+        return tokenizer
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
         """How often each id occurs in the training split."""
-        return np.fromfile(self.folder / "counts.bin", "<i8")
+        words = len(self.tokenizer)
+        with self._reading(COUNTS):
+            self._check_file(COUNTS)
+            counts = np.fromfile(self.folder / COUNTS, "<i8")
+            self._require(len(counts) == words and counts.sum() >= self.sizes["train"].tokens)
+        return counts
+
+    def checked(self) -> "Corpus":
+        """Itself, once every file has been found whole."""
+        for split in self.sizes:
+            self.ids(split)
+        _ = self.counts
+        return self
+
+    @staticmethod
+    def if_whole(folder: Path) -> "Corpus | None":
+        with suppress(Damaged):
+            return Corpus(folder).checked()
+        return None
 
     @property
     def fingerprint(self) -> str:
@@ -93,7 +174,9 @@ class Corpus:
         sizes = {**self.sizes, "train": Size(min(SAMPLE_TOKENS, self.sizes["train"].tokens))}
         for split, size in sizes.items():
             (folder / f"{split}.bin").write_bytes(self.ids(split)[: size.tokens].data)
-        _describe(folder, self.tokenizer, self.counts, self.origin, sizes, self.checksums)
+        _describe(
+            folder, self.tokenizer, self.counts, self.origin, sizes, self.checksums, ["train.bin"]
+        )
 
     def summary(self) -> dict[str, int]:
         tokens = {

@@ -1,16 +1,15 @@
 """The four WikiText corpora, downloaded on first use."""
 
 import hashlib
-import http.client
-import urllib.request
 from pathlib import Path
 
 from filelock import FileLock
 
-from lm.console import progress, say, warn
+from lm.console import say, warn
+from lm.corpus import web
 from lm.errors import UserError
 from lm.places import data_folder
-from lm.storage import atomic_file, atomic_folder
+from lm.storage import PARTIAL, atomic_folder
 
 MIRROR = "https://wikitext.smerity.com"
 HUB = (
@@ -27,20 +26,16 @@ SHA256 = {
 
 def download(url: str, path: Path, sha256: str | None = None) -> None:
     """Write `path` only if all of it arrives, and its hash matches when one is known."""
-    # The author's mirror refuses urllib's own User-Agent.
-    request = urllib.request.Request(url, headers={"User-Agent": "lstm-lm"})
     say(f"Downloading {url}")
-    with urllib.request.urlopen(request, timeout=30) as response, atomic_file(path) as out:
-        size, checksum = response.length, hashlib.sha256()
-        with progress(path.name, size) as update:
-            while block := response.read(1 << 20):
-                out.write(block)
-                checksum.update(block)
-                update(out.tell())
-        if size is not None and out.tell() < size:
-            raise OSError(f"the download was cut off after {out.tell():,} of {size:,} bytes")
-        if sha256 and checksum.hexdigest() != sha256:
-            raise OSError("the download's SHA-256 checksum is wrong")
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        web.download(url, partial, path.name)
+        with partial.open("rb") as file:
+            if sha256 and hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+                raise OSError("the download's SHA-256 checksum is wrong")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _from_hub(name: str, folder: Path) -> None:
@@ -64,13 +59,13 @@ def fetch(name: str) -> Path:
         try:
             download(f"{MIRROR}/{archive.name}", archive, SHA256[name])
             return archive
-        except (OSError, http.client.HTTPException) as error:
+        except OSError as error:
             first = f"{MIRROR}: {error}"
             warn(f"{first}; trying the second source.")
         try:
             _from_hub(name, folder)
             return folder
-        except (OSError, http.client.HTTPException) as error:
+        except OSError as error:
             raise UserError(
                 f"Could not download {name} ({first}; second source: {error}). Fetch "
                 f"{MIRROR}/{archive.name} elsewhere and put it at {archive}, or point "

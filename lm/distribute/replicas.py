@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lm.distribute.watchdog import Watchdog
 from lm.errors import UserError
 from lm.runtime import tf
+from lm.storage import explain
 
 T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
@@ -104,7 +105,8 @@ class Replicas:
             try:
                 message = json.dumps({"result": function()}).encode()
             except (UserError, OSError) as error:
-                message = json.dumps({"error": str(error)}).encode()
+                cause = explain(error) if isinstance(error, OSError) else str(error)
+                message = json.dumps({"error": cause}).encode()
         size = int(self.total(len(message))[0])
         reply = json.loads(
             self._broadcast(np.frombuffer(message or bytes(size), np.uint8)).tobytes()

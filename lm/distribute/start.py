@@ -84,8 +84,12 @@ def start(config: Config) -> Iterator[Replicas]:
             stack.enter_context(replicas.watchdog.armed(config.cluster.timeout, stalled))
         try:
             yield replicas
-        except (tf.errors.ResourceExhaustedError, MemoryError):
+        except tf.errors.ResourceExhaustedError:
             raise UserError(OUT_OF_MEMORY) from None
+        except MemoryError:
+            raise UserError(
+                "Out of memory on the host. Choose a smaller model or vocabulary."
+            ) from None
         except CONNECTION_ERRORS as error:
             # TensorFlow drops the cause when cuDNN's work space can't be had. That cuDNN runs at
             # all was checked at the start.

@@ -9,7 +9,7 @@ import numpy as np
 from lm.batches.segments import Segments
 from lm.config import Config
 from lm.evaluation.exact import FEW_TOKENS
-from lm.evaluation.scorer import Scorer, Window
+from lm.evaluation.scorer import LONG_WINDOW, Scorer, Window
 from lm.inference.engine import Floats, Scores
 from lm.model import decoding
 from lm.model.heads import head_for
@@ -30,14 +30,30 @@ class TensorFlowEngine:
         with tf.device(device):
             self.params = Params({name: tf.identity(value) for name, value in weights.items()})
         self._scorer = Scorer(config, self.spec, tokenizer.eos, device)
-        self._step = compiled(functools.partial(decoding.step, self.spec))
+        # Not compiled: XLA would compile each batch size, and a shrinking beam meets them all.
+        types = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, self.state_size])]
+        self._step = tf.function(self._one_step, types, autograph=False)
+        self._next_state = tf.function(lambda *x: self._one_step(*x)[1], types, autograph=False)
         self._entropy = compiled(self._entropy_of)
+
+    def _one_step(self, ids: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return decoding.step(self.spec, self.params, ids, state)
+
+    def read(self, ids: Ids, state: Floats) -> Floats:
+        """Whole windows go as they do in scoring, and the rest one by one, without the softmax."""
+        column, whole = ids.astype(np.int64)[:, None], len(ids) - len(ids) % LONG_WINDOW
+        with tf.device(self.device), exact_float32():
+            parts = decoding.split_state(self.spec, tf.constant(state))
+            for window in column[:whole].reshape(-1, LONG_WINDOW, 1):
+                parts = self._scorer.forward(self.params, tf.constant(window), parts).state
+            flat = decoding.join_state(parts)
+            for one in column[whole:]:
+                flat = self._next_state(tf.constant(one), flat)
+        return flat.numpy()
 
     def step(self, ids: Ids, state: Floats) -> tuple[Floats, Floats]:
         with tf.device(self.device), exact_float32():
-            log_probs, after = self._step(
-                self.params, tf.constant(ids, tf.int64), tf.constant(state)
-            )
+            log_probs, after = self._step(tf.constant(ids, tf.int64), tf.constant(state))
         return log_probs.numpy(), after.numpy()
 
     def score(self, ids: Ids, segments: Segments, entropy: bool) -> Scores:

@@ -18,6 +18,7 @@ from lm.model.types import Params
 from lm.runs import metrics
 from lm.runs.folder import RunFolder
 from lm.runtime import exact_float32, tf
+from lm.text import coverage
 
 
 def evaluate_run(
@@ -33,7 +34,10 @@ def evaluate_run(
         if not chunks:
             raise UserError(f"{name} is empty: there is nothing to evaluate.")
         text = Text(name, np.concatenate(chunks), size)
-    progress, weights = run.checkpoints.read_model(config.restore_best_checkpoint)
+    coverage.warn_if_unknown(
+        tokenizer, np.bincount(text.ids), name if blocks else f"the {name} split"
+    )
+    progress, weights = run.read_model(config.restore_best_checkpoint)
     spec = model_spec(config.model, len(tokenizer))
     spec.check_fits(weights)
     with start(config) as replicas, exact_float32():

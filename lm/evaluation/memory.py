@@ -4,6 +4,7 @@ Tuned values are kept in the run folder's tuning.json, under the checkpoint and 
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from lm.batches.segments import Segments, segments_of
 from lm.config import Config
 from lm.console import say, warn
+from lm.errors import Damaged
 from lm.evaluation import cache
 from lm.evaluation.dynamic import DynamicEvaluation
 from lm.evaluation.evaluator import Evaluator, split_text
@@ -19,7 +21,7 @@ from lm.evaluation.scorer import Observer
 from lm.model.types import Params
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
-from lm.storage import read_json, write_json
+from lm.storage import explain, read_json, write_json
 from lm.text.tokenizer import Ids
 
 FORMAT = 1
@@ -40,6 +42,15 @@ def _descend(loss_at: Callable[[float], float], start: float, factor: float) -> 
         if best != start:
             break
     return best
+
+
+def _read_tuning(path: Path) -> dict[str, dict[str, float]]:
+    try:
+        kept = read_json(path, FORMAT) if path.exists() else {}
+    except Damaged as error:
+        warn(f"{error} Its values are tuned again.")
+        return {}
+    return {key: values for key, values in kept.items() if isinstance(values, dict)}
 
 
 class Memory:
@@ -63,19 +74,18 @@ class Memory:
     ) -> None:
         """Take the two values from the config, else from the run folder, else from `tune`."""
         given = [getattr(self.config.eval, name) for name in names]
-        path = self.run.path / "tuning.json"
-        kept = read_json(path, FORMAT) if path.exists() else {}
+        path, kept = self.run.tuning, _read_tuning(self.run.tuning)
         key = (
             f"step {self.step}, {names[0].split('_')[0]} {size}, given {given}, after {self.values}"
         )
-        if None in given and key not in kept:
+        if None in given and set(kept.get(key, ())) != set(names):
             say(f"Tuning {' and '.join(names)} on the validation split")
             kept[key] = dict(zip(names, tune(*given), strict=True))
             try:
                 if self.evaluator.replicas.is_chief:
                     write_json(path, FORMAT, kept)
             except OSError as error:
-                warn(f"The tuned values could not be kept in {path}: {error.strerror}.")
+                warn(f"The tuned values could not be kept in {path}: {explain(error)}")
         self.values |= kept[key] if None in given else dict(zip(names, given, strict=True))
         say(", ".join(f"eval.{name}={self.values[name]:.4g}" for name in names))
 

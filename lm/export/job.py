@@ -2,8 +2,6 @@
 
 import importlib.util
 import itertools
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from lm.config import Config
 from lm.console import say, warn
 from lm.engines.tensorflow import TensorFlowEngine
 from lm.errors import UserError
+from lm.export.folder import MANIFEST, replacing
 from lm.export.formats import FORMATS, Step
 from lm.inference.engine import Engine
 from lm.model import decoding
@@ -23,6 +22,7 @@ from lm.runtime import tf
 from lm.spec.model import ModelSpec
 from lm.spec.params import HostParams
 from lm.storage import write_json
+from lm.text import coverage
 from lm.text.tokenizer import UNK
 
 FORMAT = 1
@@ -84,45 +84,50 @@ def _compare(step: Step, engine: Engine, ids: NDArray[np.int32]) -> dict[str, fl
 
 
 def export(config: Config, run: RunFolder) -> dict[str, Any]:
-    """A file reaches the export folder only once it has passed its check."""
-    progress, weights = run.checkpoints.read_model(config.restore_best_checkpoint)
+    """The export folder changes only once every format has passed its check."""
+    progress, weights = run.read_model(config.restore_best_checkpoint)
     tokenizer = run.corpus.tokenizer
     names = _chosen(config, sum(value.nbytes for value in weights.values()))
     folder = Path(config.export.folder or run.path / "export").expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
     ids = np.resize(run.corpus.ids("valid"), (CHECK_ROWS, CHECK_STEPS + 1)).T.astype(
         np.int32, order="C"
     )
+    coverage.warn_if_unknown(tokenizer, np.bincount(ids.ravel()), "the text that checks the export")
     results: dict[str, Any] = {}
-    with tf.device("/CPU:0"), tempfile.TemporaryDirectory(dir=folder) as work:
+    with tf.device("/CPU:0"), replacing(folder, is_ours=not config.export.folder) as work:
         engine = TensorFlowEngine(config, tokenizer, weights, "/CPU:0")
         module = _module(engine.spec, weights)
         for name in names:
-            draft, path = (Path(home, FORMATS[name].file) for home in (work, folder))
-            FORMATS[name].write(module, draft)
+            draft = work / FORMATS[name].file
+            try:
+                FORMATS[name].write(module, draft)
+            except (
+                tf.errors.OpError
+            ) as error:  # TensorFlow's way to report a full disk, among others.
+                cause = " ".join(error.message.split())[-300:]
+                raise UserError(f"Could not write the {name} export in {folder}: {cause}") from None
             check = _compare(FORMATS[name].open(draft), engine, ids)
             if name != "litert_int8" and not check["max_difference"] <= TOLERANCE:
                 raise UserError(
                     f"The {name} export differs from the checkpoint by {check['max_difference']:.2g} "
-                    "in a log-probability, and was not kept. Check the converter's version against "
-                    "constraints.txt."
+                    "in a log-probability, so nothing was exported. Check the converter's version "
+                    "against constraints.txt, or leave it out with --export.formats."
                 )
             if not check["perplexity_ratio"] <= 1 + INT8_TOLERANCE:
                 warn(f"{name} raises the perplexity by {check['perplexity_ratio'] - 1:.1%}.")
-            shutil.rmtree(path, ignore_errors=True)
-            draft.replace(path)
-            size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
-            results[name] = {"path": str(path), "bytes": size, **check}
-            say(f"Wrote {path}")
-    tokenizer.save(folder)
-    facts = {
-        "step": progress["step"],
-        "vocab_size": len(tokenizer),
-        "state_size": engine.state_size,
-    }
-    write_json(
-        folder / "export.json",
-        FORMAT,
-        facts | {"eos_id": tokenizer.eos, "unk_id": tokenizer.index[UNK]},
-    )
+            size = sum(file.stat().st_size for file in [draft, *draft.rglob("*")] if file.is_file())
+            results[name] = {"path": str(folder / draft.name), "bytes": size, **check}
+        tokenizer.save(work)
+        facts = {
+            "step": progress["step"],
+            "vocab_size": len(tokenizer),
+            "state_size": engine.state_size,
+        }
+        write_json(
+            work / MANIFEST,
+            FORMAT,
+            facts | {"eos_id": tokenizer.eos, "unk_id": tokenizer.index[UNK]},
+        )
+    for result in results.values():
+        say(f"Wrote {result['path']}")
     return results

@@ -26,4 +26,7 @@ class Engine(Protocol):
         """From `[B]` ids and a `[B, state_size]` state, to `[B, vocabulary]` log-probabilities for
         the next token, and the new state."""
 
+    def read(self, ids: Ids, state: Floats) -> Floats:
+        """The state `[1, state_size]` after one row has read all of `ids`."""
+
     def score(self, ids: Ids, segments: Segments, entropy: bool) -> Scores: ...

@@ -1,23 +1,20 @@
 """A trained model for use from Python: score, generate, and step with explicit state."""
 
-import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lm.batches.segments import cut
 from lm.config import Config
 from lm.config.overrides import override
 from lm.errors import UserError
 from lm.inference import generation
-from lm.inference.engine import Engine
-from lm.text.tokenizer import UNK, Ids, Tokenizer
-
-BATCH_TOKENS = 100_000
-"""Lines are read until they hold this many tokens, then batched by length and scored."""
+from lm.inference.engine import Engine, Floats
+from lm.inference.scoring import LineScorer
+from lm.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +40,7 @@ class LanguageModel:
     def __init__(self, config: Config, tokenizer: Tokenizer, engine: Engine) -> None:
         self.config = config
         self._tokenizer, self._engine = tokenizer, engine
+        self._scorer = LineScorer(tokenizer, engine)
 
     @property
     def vocabulary(self) -> Sequence[str]:
@@ -55,38 +53,21 @@ class LanguageModel:
 
     def encode(self, text: str) -> list[int]:
         """A newline is the end-of-line token; none is added."""
-        return self._tokenizer.encode(text).tolist()
+        return self._tokenizer.encode(self._checked(text)).tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(ids)
 
-    def _score_batch(
-        self, lines: list[tuple[str, list[str]]], entropy: bool
-    ) -> Iterator[LineScore]:
-        tokens = [token for _, line_tokens in lines for token in line_tokens]
-        ids: Ids = self._tokenizer.lookup(tokens)
-        segments = cut(len(ids), np.cumsum([len(line_tokens) for _, line_tokens in lines]))
-        found = self._engine.score(ids, segments, entropy)
-        log_probs = found.log_probs.tolist()
-        unknown = (ids == self._tokenizer.index[UNK]).tolist()
-        noted = [None] * len(ids) if found.entropies is None else found.entropies.tolist()
-        scores = list(map(TokenScore, tokens, log_probs, unknown, noted))
-        for (text, _), (start, stop) in zip(lines, segments, strict=True):
-            yield LineScore(text, math.fsum(log_probs[start:stop]), scores[start:stop])
-
     def score_stream(self, lines: Iterable[str], *, entropy: bool = False) -> Iterator[LineScore]:
         """`score` for input of any length: results come in order, a batch at a time."""
-        held: list[tuple[str, list[str]]] = []
-        count = 0
-        for line in lines:
-            line = line.removesuffix("\n").removesuffix("\r")
-            held.append((line, self._tokenizer.split(line + "\n")))
-            count += len(held[-1][1])
-            if count >= BATCH_TOKENS:
-                yield from self._score_batch(held, entropy)
-                held, count = [], 0
-        if held:
-            yield from self._score_batch(held, entropy)
+        for line in self._scorer(map(self._checked, lines), entropy):
+            entropies = (
+                [None] * len(line.tokens) if line.entropies is None else line.entropies.tolist()
+            )
+            tokens = map(
+                TokenScore, line.tokens, line.log_probs.tolist(), line.unknown.tolist(), entropies
+            )
+            yield LineScore(line.text, line.log_prob, list(tokens))
 
     @overload
     def score(self, text: str, *, entropy: bool = False) -> LineScore: ...
@@ -115,16 +96,43 @@ class LanguageModel:
             raise UserError(f"Ids must be from 0 to {len(self._tokenizer) - 1}.")
         return self._engine.step(ids, state)
 
-    def _read(self, ids: Iterable[int], state: Any) -> tuple[NDArray[np.float32], Any]:
-        for token in ids:
-            if token == self.eos_id and self.config.data.sentences:
-                state = self.initial_state()
-            log_probs, state = self.step([token], state)
+    def _checked(self, text: str) -> str:
+        if self._tokenizer.piece_model and re.search("[\ud800-\udfff]", text):
+            raise UserError(f"{text[:40]!r} holds half a surrogate pair, which is not text.")
+        return text
+
+    def _read(self, ids: list[int], state: Floats) -> tuple[Floats, Floats]:
+        """What follows `ids`, and the state after them."""
+        if self.config.data.sentences and self.eos_id in ids:
+            ids, state = ids[-1 - ids[::-1].index(self.eos_id) :], self.initial_state()
+        if len(ids) > 1:
+            state = self._engine.read(np.array(ids[:-1]), state)
+        log_probs, state = self._engine.step(np.array(ids[-1:]), state)
         return log_probs[0], state
+
+    def _after_prompt(self, prompt: str, start_of_line: bool) -> tuple[list[int], Floats, Floats]:
+        """Its ids, the next token's log-probabilities, and the state.
+
+        If a space is part of the piece after it, one at the prompt's end is not read. The next piece
+        must then be one that begins with it.
+        """
+        tokenizer = self._tokenizer
+        leads = (
+            tokenizer.piece_model and not tokenizer.spaces_follow and tokenizer.begins_word.any()
+        )
+        held_back = leads and prompt.endswith(" ")
+        given = self.encode(prompt[:-1] if held_back else prompt)
+        self._scorer.check_coverage(np.array(given, np.int64), "the prompt")
+        context = [self.eos_id] if start_of_line or not given else []
+        log_probs, state = self._read(context + given, self.initial_state())
+        if held_back:
+            log_probs = np.where(tokenizer.begins_word, log_probs, -np.inf)
+            log_probs -= np.logaddexp.reduce(log_probs)
+        return given, log_probs, state
 
     def next_token_probs(self, prompt: str = "") -> NDArray[np.float32]:
         """The probability of each token of `vocabulary` after `prompt`, which begins a line."""
-        return np.exp(self._read([self.eos_id, *self.encode(prompt)], self.initial_state())[0])
+        return np.exp(self._after_prompt(prompt, start_of_line=True)[1])
 
     def generate(
         self,
@@ -147,10 +155,7 @@ class LanguageModel:
         }
         settings = override(Config(), {f"generate.{k}": v for k, v in chosen.items()}).generate
         random = np.random.default_rng(seed)
-        given = self.encode(prompt)
-        log_probs, state = self._read(
-            [self.eos_id] * (start_of_line or not given) + given, self.initial_state()
-        )
+        given, log_probs, state = self._after_prompt(prompt, start_of_line)
         added: list[int] = []
         while len(added) < max_tokens:
             token = generation.draw(log_probs, settings, random)
@@ -158,6 +163,13 @@ class LanguageModel:
                 break
             added.append(token)
             log_probs, state = self._read([token], state)
-        # The prompt is kept as it was typed, unknown words included.
-        continuation = self.decode(given + added)[len(self.decode(given)) :]
-        return (prompt.rstrip(" ") if self._tokenizer.kind == "word" else prompt) + continuation
+        if not added:
+            return prompt
+        # The prompt is kept as it was typed, unknown words included. Either it or the decoded text
+        # may have the space between the two.
+        continuation = self.decode(given + added)[len(self.decode(given).rstrip(" ")) :]
+        typed, words = prompt.rstrip(" "), continuation.lstrip(" ")
+        spaces = max(len(prompt) - len(typed), len(continuation) - len(words))
+        if self._tokenizer.kind == "word" and words.startswith("\n"):
+            spaces = 0
+        return typed + " " * spaces + words

@@ -1,6 +1,5 @@
 """N-best rescoring: add the model's opinion to each hypothesis, and keep each utterance's best."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,8 +27,10 @@ def read(records: Iterable[tuple[str, Record]]) -> list[Record]:
         utterance, score = _field(record, ID_FIELDS, place), _field(record, SCORE_FIELDS, place)
         if not isinstance(utterance, str | int):
             raise UserError(f"{place}: the id must be text or a whole number.")
-        if type(score) not in (int, float) or not math.isfinite(score):
-            raise UserError(f"{place}: the acoustic score must be a finite number, not {score!r}.")
+        if type(score) not in (int, float) or not abs(score) < 1e300:
+            raise UserError(
+                f"{place}: the acoustic score must be a finite number, not {score!r:.40}."
+            )
         text = text_value(_field(record, ("text",), place), "text", place)
         hypotheses.append(record | {"id": utterance, "text": text, "acoustic_score": score})
     return hypotheses

@@ -1,49 +1,59 @@
-"""Scored lines as JSON Lines, or as a table of surprisals."""
+"""Scored lines as JSON Lines, or as a table of surprisals. Both come in pieces of bounded size."""
 
-import json
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lm.inference.model import LineScore, TokenScore
-from lm.text.tokenizer import Tokenizer
+import numpy as np
 
-# A cell is one field on one line, whatever the token holds.
-ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\r": "\\r", "\n": "\\n", '"': '\\"'})
+from lm.inference.scoring import ScoredLine
+from lm.json_lines import to_json
+from lm.text.tokenizer import EOS, Tokenizer
+from lm.text.words import word_of_each_token, words_of
+
+PIECE_TOKENS = 4096
+ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def _entry(token: TokenScore) -> dict[str, Any]:
-    entry = {"token": token.token, "log_prob": token.log_prob}
-    return entry | {"unknown": True} if token.unknown else entry
+def _entries(line: ScoredLine, span: slice) -> list[dict[str, Any]]:
+    columns = zip(line.tokens[span], line.log_probs[span].tolist(), line.unknown[span], strict=True)
+    return [
+        {"token": token, "log_prob": log_prob, **({"unknown": True} if unknown else {})}
+        for token, log_prob, unknown in columns
+    ]
 
 
-def as_json(scores: Iterable[LineScore]) -> Iterator[str]:
+def as_json(scores: Iterable[ScoredLine]) -> Iterator[str]:
     for line in scores:
-        record = {
-            "text": line.text,
-            "log_prob": line.log_prob,
-            "tokens": [*map(_entry, line.tokens)],
-        }
-        yield one_line(record)
+        yield f'{{"text": {to_json(line.text)}, "log_prob": {to_json(line.log_prob)}, "tokens": ['
+        for start in range(0, len(line.tokens), PIECE_TOKENS):
+            entries = to_json(_entries(line, slice(start, start + PIECE_TOKENS)))[1:-1]
+            yield f", {entries}" if start else entries
+        yield "]}\n"
 
 
-def one_line(record: dict[str, Any]) -> str:
-    """JSON that even a reader which splits at Unicode's other line separators takes as one line."""
-    text = json.dumps(record, ensure_ascii=False)
-    for separator in "\x85\u2028\u2029":
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return text
+def _cell(word: str) -> str:
+    """One field, which a spreadsheet shows as text."""
+    return (
+        "\\" + word.translate(ESCAPES)
+        if word.startswith(FORMULA_STARTS)
+        else word.translate(ESCAPES)
+    )
 
 
-def as_table(scores: Iterable[LineScore], tokenizer: Tokenizer) -> Iterator[str]:
+def as_table(scores: Iterable[ScoredLine], tokenizer: Tokenizer) -> Iterator[str]:
     """A row for each word, and one for the line's end. A word's surprisal is the sum over its
     tokens, and its entropy is that of the prediction at its first."""
-    yield "line\tposition\tword\tsurprisal_bits\tentropy_bits\tunknown"
+    yield "line\tposition\tword\tsurprisal_bits\tentropy_bits\tunknown\n"
     for number, line in enumerate(scores, 1):
-        words = tokenizer.words([token.token for token in line.tokens])
-        for position, (word, span) in enumerate(words, 1):
-            tokens = line.tokens[span]
-            surprisal = -sum(token.log_prob for token in tokens) / math.log(2)
-            entropy = (tokens[0].entropy or 0) / math.log(2)
-            unknown = int(any(token.unknown for token in tokens))
-            yield f"{number}\t{position}\t{word.translate(ESCAPES)}\t{surprisal:.4f}\t{entropy:.4f}\t{unknown}"
+        assert line.entropies is not None
+        owners = word_of_each_token(tokenizer, line.read_as)
+        rows = sum(1 for _ in words_of(line.read_as)) + 1
+        surprisals = np.bincount(owners, -line.log_probs, rows) / math.log(2)
+        unknown = np.bincount(owners, line.unknown, rows) > 0
+        entropies, (owned, first_tokens) = np.zeros(rows), np.unique(owners, return_index=True)
+        entropies[owned] = line.entropies[first_tokens] / math.log(2)
+        for i, word in enumerate(itertools.chain(words_of(line.read_as), [EOS])):
+            yield f"{number}\t{i + 1}\t{_cell(word)}\t{surprisals[i]:.4f}\t{entropies[i]:.4f}\t{unknown[i]:d}\n"

@@ -7,7 +7,7 @@ import numpy as np
 
 from lm.corpus import reading
 from lm.corpus.prepare import cached
-from lm.corpus.sources import SPLITS
+from lm.corpus.splits import SPLITS
 from lm.corpus.store import Corpus, Size, Writer
 from lm.errors import UserError
 from lm.places import data_folder

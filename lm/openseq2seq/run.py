@@ -85,5 +85,5 @@ def converted(logdir: Path, config: Config) -> RunFolder:
                 else:
                     run.checkpoints.save(checkpoint, keep=1)
                 run.checkpoints.wait()
-            run.create(override(config, shape), corpus)
+            run.write(override(config, shape), corpus)
     return RunFolder(target)

@@ -12,7 +12,7 @@ def learning_rate(config: Config, step: int, total_steps: int, steps_per_epoch: 
         schedule.warmup_steps, schedule.hold_steps, int(schedule.hold_fraction * total_steps)
     )
     elapsed = max(0, step - start) / (schedule.decay_steps or max(1, total_steps - start))
-    done, floor = min(1.0, elapsed), schedule.min_lr
+    done, floor = min(1.0, elapsed), min(schedule.min_lr, peak)
     match schedule.kind:
         case "constant":
             rate = peak

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.console import warn
-from lm.errors import UserError
+from lm.errors import Damaged, UserError
 from lm.spec.params import HostParams
-from lm.storage import PARTIAL, atomic_file, check_format
+from lm.storage import PARTIAL, atomic_file, check_format, explain
 
 FORMAT = 1
-BEST = "best.npz"
 Arrays = dict[str, NDArray[Any]]
-DAMAGE = (zipfile.BadZipFile, ValueError, EOFError, KeyError, OSError, NotImplementedError)
+Selection = Callable[[list[str]], dict[str, str]]
+"""From a file's keys: those to read, under the names to give them."""
 
 
 class Checkpoint(NamedTuple):
@@ -38,26 +38,54 @@ def as_model(weights: HostParams) -> Arrays:
 
 
 def weights_in(arrays: Arrays) -> HostParams:
-    return HostParams({name: arrays[key] for name, key in _model_names(list(arrays)).items()})
+    return HostParams({name: arrays[key] for name, key in _model_keys(list(arrays)).items()})
 
 
-def _model_names(names: list[str]) -> dict[str, str]:
+def _model_keys(keys: list[str]) -> dict[str, str]:
     """Each weight's key: under model/ if it is there, else under weights/."""
-    return {
-        name.removeprefix(prefix): name
-        for prefix in ("weights/", "model/")
-        for name in names
-        if name.startswith(prefix)
-    }
+    scopes = ("weights/", "model/")
+    return {key.removeprefix(x): key for x in scopes for key in keys if key.startswith(x)}
 
 
-def _training_names(names: list[str]) -> dict[str, str]:
-    return {name: name for name in names if name != "progress" and not name.startswith("model/")}
+def _training_keys(keys: list[str]) -> dict[str, str]:
+    return {key: key for key in keys if key != "progress" and not key.startswith("model/")}
+
+
+def _read_file(path: Path, select: Selection) -> Checkpoint:
+    with zipfile.ZipFile(path) as file:
+
+        def array(key: str) -> NDArray[Any]:
+            with file.open(f"{key}.npy") as member:
+                value = np.lib.format.read_array(member, allow_pickle=False)
+                if member.read():  # The checksum is compared only at the end.
+                    raise ValueError(f"{key} has the wrong size")
+            return value
+
+        # The list of members has no checksum, and a wrong one would hide arrays.
+        for member in file.infolist():
+            file.open(member).close()
+            if member.comment:
+                raise ValueError("its list of arrays is cut short")
+        progress = json.loads(array("progress").tobytes())
+        check_format(progress.pop("format"), FORMAT, path)
+        keys = select([name.removesuffix(".npy") for name in file.namelist()])
+        return Checkpoint(progress, {name: array(key) for name, key in keys.items()})
+
+
+def _first_whole(paths: list[Path], select: Selection) -> Checkpoint | None:
+    for path in paths:
+        try:
+            return _read_file(path, select)
+        except (UserError, PermissionError, MemoryError):
+            raise
+        except Exception as error:  # zipfile and NumPy have a dozen ways to say so.
+            warn(f"{path} is damaged ({error}), and is passed over.")
+    return None
 
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.best = folder, folder / "best.npz"
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
 
@@ -67,32 +95,26 @@ class Checkpoints:
         found = {int(match[1]): self.folder / match[0] for match in matches if match}
         return dict(sorted(found.items(), reverse=True))
 
-    def _read(self, paths: list[Path], select: Callable[[list[str]], dict[str, str]]) -> Checkpoint:
-        for path in paths:
-            try:
-                with (
-                    path.open("rb") as stream,
-                    np.lib.npyio.NpzFile(stream, allow_pickle=False) as file,
-                ):
-                    progress = json.loads(file["progress"].tobytes())
-                    check_format(progress.pop("format"), FORMAT, path)
-                    return Checkpoint(progress, {k: file[v] for k, v in select(file.files).items()})
-            except DAMAGE as error:
-                warn(f"{path} is damaged ({error}); trying the checkpoint before it.")
-        raise UserError(
-            f"{self.folder} has no {'whole ' * bool(paths)}checkpoint. Train until one is saved, "
-            "or restore one from a copy."
-        )
+    def any(self) -> bool:
+        return self.best.exists() or bool(self.steps())
 
     def read_training_state(self) -> Checkpoint:
-        return self._read(list(self.steps().values()), _training_names)
-
-    def read_model(self, best: bool) -> SavedModel:
-        paths = [*self.folder.glob(BEST), *self.steps().values()]
-        progress, arrays = self._read(
-            paths if best else [*self.steps().values()] or paths, _model_names
+        if checkpoint := _first_whole(list(self.steps().values()), _training_keys):
+            return checkpoint
+        other_way = (
+            ", or start a new run from best.npz with --load_model" if self.best.exists() else ""
         )
-        return SavedModel(progress, HostParams(arrays))
+        raise Damaged(
+            f"{self.folder} has no whole checkpoint to go on from. Restore one from a copy{other_way}."
+        )
+
+    def read_best(self) -> SavedModel | None:
+        found = _first_whole([self.best], _model_keys) if self.best.exists() else None
+        return found and SavedModel(found.progress, HostParams(found.arrays))
+
+    def read_latest(self) -> SavedModel | None:
+        found = _first_whole(list(self.steps().values()), _model_keys)
+        return found and SavedModel(found.progress, HostParams(found.arrays))
 
     def _write(self, name: str, checkpoint: Checkpoint, keep: int | None) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -118,7 +140,7 @@ class Checkpoints:
         self._pending.append(self._writer.submit(self._write, name, checkpoint, keep))
 
     def save_best(self, checkpoint: Checkpoint) -> None:
-        self._pending.append(self._writer.submit(self._write, BEST, checkpoint, None))
+        self._pending.append(self._writer.submit(self._write, self.best.name, checkpoint, None))
 
     def wait(self, leave: int = 0) -> None:
         """Until at most `leave` writes are unfinished. Raises what went wrong in finished ones."""
@@ -127,6 +149,6 @@ class Checkpoints:
                 self._pending.pop(0).result()
             except OSError as error:
                 raise UserError(
-                    f"Could not write a checkpoint in {self.folder}: {error.strerror}. The earlier "
-                    "ones are whole. Free some space, then add --continue_learning."
+                    f"Could not write a checkpoint in {self.folder}: {explain(error)} The earlier "
+                    "ones are whole, and --continue_learning goes on from them."
                 ) from None

@@ -12,10 +12,12 @@ from pydantic import ValidationError
 from lm.config import Config
 from lm.config.merge import HARDWARE
 from lm.config.overrides import explain, flatten
+from lm.console import warn
 from lm.corpus.store import Corpus
-from lm.errors import UserError
-from lm.runs.checkpoints import Checkpoints
-from lm.storage import PARTIAL, atomic_folder, read_json, write_json
+from lm.errors import Damaged, UserError
+from lm.runs import metrics
+from lm.runs.checkpoints import Checkpoints, SavedModel
+from lm.storage import PARTIAL, atomic_folder, read_json, seal_holds, sealed, write_json
 
 FORMAT = 1
 MANIFEST = "run.json"
@@ -23,6 +25,10 @@ LOCK = ".lock"
 Continue = bool | Literal["auto"]
 # A checkpoint's arrays follow these, so a run cannot be continued with other values.
 FIXED_ON_RESUME = ("model.", "optimizer.kind", "optimizer.freeze", "averaging.kind")
+RESTORE_CORPUS = (
+    "Keep that folder, which holds the model's tokenizer. Restore the file from a copy, or run the "
+    "training command with --continue_learning, which writes it again from the same text."
+)
 
 
 class RunFolder:
@@ -32,30 +38,74 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = self.path / "metrics.jsonl"
+        self.tuning = self.path / "tuning.json"
 
     def exists(self) -> bool:
         return (self.path / MANIFEST).is_file()
 
-    @property
+    def owns(self, path: Path) -> bool:
+        """Whether the model needs this file."""
+        ours = [
+            self.path.resolve() / name for name in (MANIFEST, "corpus", "checkpoints", "export")
+        ]
+        return any(map(path.resolve().is_relative_to, ours))
+
+    @cached_property
     def config(self) -> Config:
         """As it was trained, with this folder as logdir and without the trainer's hardware."""
+        path = self.path / MANIFEST
         if not self.exists():
+            if self.checkpoints.any():
+                raise Damaged(
+                    f"{path} is missing. Restore it from a copy: the checkpoints need it."
+                )
             why = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} is not a run folder: it {why}. Give a training's logdir.")
-        settings = read_json(self.path / MANIFEST, FORMAT)["config"]
-        settings = {name: value for name, value in settings.items() if name not in HARDWARE}
+        content = read_json(path, FORMAT)
+        if not isinstance(content.get("config"), dict):
+            raise Damaged(f"{path} is damaged: it holds no settings.")
+        if not seal_holds(content):
+            warn(
+                f"{path} was edited or damaged after it was written. Its settings are used as they are."
+            )
+        settings = {
+            name: value for name, value in content["config"].items() if name not in HARDWARE
+        }
         try:
             return Config.model_validate(settings | {"logdir": self.path})
         except ValidationError as error:
-            raise UserError(
-                f"{self.path / MANIFEST} is damaged or from a newer lstm-lm: {explain(error)}"
-            ) from None
+            raise Damaged(f"{path} is damaged or from a newer lstm-lm: {explain(error)}") from None
 
     @cached_property
     def corpus(self) -> Corpus:
         if not (self.path / "corpus").is_dir():
-            raise UserError(f"{self.path} has no corpus folder. Copy the run folder whole.")
-        return Corpus(self.path / "corpus")
+            raise Damaged(f"{self.path / 'corpus'} is missing. Copy the run folder whole.")
+        return Corpus(self.path / "corpus", RESTORE_CORPUS)
+
+    def read_model(self, best: bool) -> SavedModel:
+        """The best checkpoint's or the latest one's; with a warning, whichever there is."""
+        checkpoints = self.checkpoints
+        if best and (found := checkpoints.read_best()):
+            return found
+        found = checkpoints.read_latest() or (None if best else checkpoints.read_best())
+        if not found:
+            state = "Every checkpoint is damaged" if checkpoints.any() else "There is no checkpoint"
+            raise Damaged(
+                f"{state} in {checkpoints.folder}. Restore one from a copy, or train again."
+            )
+        step = found.progress["step"]
+        reached = max((record["step"] for record in metrics.read(self.metrics)), default=step)
+        if best and found.progress.get("best_loss") is not None:
+            warn(f"{checkpoints.best} is missing or damaged; using the checkpoint of step {step}.")
+        elif not best and step not in checkpoints.steps():
+            warn(
+                f"{checkpoints.folder} has no whole step checkpoint; using best.npz, of step {step}."
+            )
+        elif reached > step:
+            warn(
+                f"The run reached step {reached}, but its newest whole checkpoint is of step {step}."
+            )
+        return found
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -72,17 +122,21 @@ class RunFolder:
         finally:
             lock.release()
 
-    def resumes(self, continue_learning: Continue, check_empty: bool = True) -> bool:
-        """Whether training goes on from a checkpoint here. Refuses what would overwrite anything."""
+    def continues(self, continue_learning: Continue, check_empty: bool = True) -> bool:
+        """Whether training goes on with a model that is here. Refuses what would overwrite one."""
         if self.path.is_file():
             raise UserError(f"logdir {self.path} is a file. Choose another --logdir.")
+        if self.checkpoints.any():
+            _ = self.config
         if self.exists():
-            if not continue_learning:
+            # A start that failed before it saved anything has left nothing to lose.
+            results = [self.path / name for name in ("export", "report.html")]
+            if not continue_learning and (self.checkpoints.any() or any(map(Path.exists, results))):
                 raise UserError(
                     f"{self.path} already holds a run. Add --continue_learning to go on with it, "
                     "or choose another --logdir."
                 )
-            return bool(self.checkpoints.steps())
+            return self.checkpoints.any()
         if continue_learning is True:
             raise UserError(
                 f"{self.path} holds no run to continue. Check --logdir; "
@@ -98,7 +152,17 @@ class RunFolder:
             )
         return False
 
-    def check_unchanged(self, config: Config, corpus: Corpus) -> list[str]:
+    def _has_corpus(self, corpus: Corpus) -> bool:
+        """By its manifest; if that is damaged, by the tokenizer, which is what the model needs."""
+        try:
+            return self.corpus.fingerprint == corpus.fingerprint
+        except Damaged:
+            stored, ours = (x / "tokenizer.json" for x in (self.path / "corpus", corpus.folder))
+            if stored.exists() and stored.read_bytes() == ours.read_bytes():
+                return True
+            raise
+
+    def check_unchanged(self, config: Config, corpus: Corpus) -> dict[str, str]:
         """Refuse to continue on another model or corpus. Returns the settings that may and do differ."""
         advice = (
             "To start a new run from this one's weights, use --load_model and another --logdir."
@@ -114,17 +178,20 @@ class RunFolder:
                 f"The model or its optimizer has changed since {self.path} was saved: "
                 f"{'; '.join(fixed)}. Restore the old settings. {advice}"
             )
-        if self.corpus.fingerprint != corpus.fingerprint:
+        if not self._has_corpus(corpus):
             raise UserError(
                 f"The corpus or its tokenizer has changed since {self.path} was saved. "
                 f"Point --data_root at the same text. {advice}"
             )
-        return list(changes.values())
+        return changes
 
-    def write_config(self, config: Config) -> None:
-        write_json(self.path / MANIFEST, FORMAT, {"config": config.model_dump(mode="json")})
-
-    def create(self, config: Config, corpus: Corpus) -> None:
-        self.write_config(config)
+    def write(self, config: Config, corpus: Corpus) -> None:
+        """The settings, and the copy of the corpus unless it is there and whole."""
+        write_json(self.path / MANIFEST, FORMAT, sealed({"config": config.model_dump(mode="json")}))
+        stored = Corpus.if_whole(self.path / "corpus")
+        if stored and stored.fingerprint == corpus.fingerprint:
+            return
+        if self.checkpoints.any() and (self.path / "corpus").exists():
+            warn(f"{self.path / 'corpus'} was damaged, and is written again.")
         with atomic_folder(self.path / "corpus") as folder:
             corpus.copy_for_evaluation(folder)

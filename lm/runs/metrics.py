@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lm.json_lines import to_json
 from lm.storage import write_text
 
 Record = dict[str, Any]
@@ -15,19 +16,14 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def to_json(record: Record) -> str:
-    """Strict JSON, in which a value that is not finite is null."""
-    finite = {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
-    }
-    return json.dumps(finite, ensure_ascii=False)
-
-
 def read(path: Path) -> list[Record]:
+    """The lines that are whole. A kill or a full disk can cut the last one short."""
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        with suppress(ValueError):  # A kill or a full disk can cut the last line short.
-            records.append(json.loads(line))
+        with suppress(ValueError):
+            match json.loads(line):
+                case {"step": int(), "split": str()} as record:
+                    records.append(record)
     return records
 
 
@@ -36,7 +32,5 @@ def append(path: Path, record: Record) -> None:
         print(to_json(record), file=out)
 
 
-def drop_after(path: Path, step: int) -> None:
-    write_text(
-        path, "".join(f"{to_json(record)}\n" for record in read(path) if record["step"] <= step)
-    )
+def drop_from(path: Path, step: int) -> None:
+    write_text(path, "".join(f"{to_json(each)}\n" for each in read(path) if each["step"] < step))

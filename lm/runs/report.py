@@ -58,8 +58,8 @@ def _shaded(line: LineScore, spaced: bool) -> str:
 
 
 def _facts(records: list[metrics.Record]) -> str:
-    valid = [r["perplexity"] for r in records if r["split"] == "valid" and r["perplexity"]]
-    train = [r for r in records if r["split"] == "train"]
+    valid = [r["perplexity"] for r in records if r["split"] == "valid" and r.get("perplexity")]
+    train = [r for r in records if r.keys() >= {"tokens_per_second", "seconds"}]
     facts = {"steps": f"{records[-1]['step']:,}"} if records else {}
     if valid:
         facts |= {"last validation perplexity": f"{valid[-1]:,.1f}", "best": f"{min(valid):,.1f}"}

@@ -75,9 +75,13 @@ class ModelSpec:
 
     def check_fits(self, weights: Mapping[str, Any]) -> None:
         found = {name: tuple(value.shape) for name, value in weights.items()}
-        if found != {name: param.shape for name, param in self.params.items()}:
+        wanted = {name: param.shape for name, param in self.params.items()}
+        if differing := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
+            name = differing[0]
             raise UserError(
-                "The model settings do not fit this run's checkpoint. Drop the --model flags."
+                f"The model settings do not fit this run's checkpoint: its {name} is "
+                f"{found.get(name, 'absent')}, and theirs is {wanted.get(name, 'absent')}. Drop any "
+                "--model flags. Without them, run.json is damaged or the checkpoint is another run's."
             )
 
 

@@ -1,9 +1,13 @@
 """SentencePiece, set up so that decoding gives back exactly the line that was encoded."""
 
 import io
+import itertools
 import random
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import sentencepiece
@@ -17,14 +21,20 @@ SENTENCE = re.compile(r"[^\n]{1,1000}(?= |$)|[^\n]{1,1000}", re.MULTILINE)
 # SentencePiece writes a space as this character, and would decode a real one as a space.
 SPACE_MARK = "\u2581"
 SPACE_MARK_BYTES = ["<0xE2>", "<0x96>", "<0x81>"]
+RUN_CHARACTERS = 1 << 20
+BYTES_AND_SYMBOLS, MOST_LETTERS = 258, 1000
 
 
 class Pieces:
     def __init__(self, model: bytes) -> None:
-        self.processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         # Someone else's model may add a space to each part, or have no bytes to fall back on.
-        has_bytes = self.processor.is_byte(self.processor.piece_to_id(SPACE_MARK_BYTES[0]))
-        self.escapes_marks = has_bytes and self.processor.normalize("a") == "a"
+        has_bytes = processor.is_byte(processor.piece_to_id(SPACE_MARK_BYTES[0]))
+        self._escapes_marks = has_bytes and processor.normalize("a") == "a"
+        # A model with no piece for a space spells one as the mark's own bytes.
+        self._lacks_space = has_bytes and processor.is_unknown(processor.piece_to_id(SPACE_MARK))
+        whole, first, second = map(processor.normalize, ("a b", "a", " b"))
+        self._cuts_freely = whole == first + second
 
     def vocabulary(self) -> list[str]:
         """The pieces that encoding can give."""
@@ -32,16 +42,56 @@ class Pieces:
         ids = (i for i in range(len(model)) if not (model.is_control(i) or model.is_unknown(i)))
         return [model.id_to_piece(i) for i in ids]
 
-    def split(self, lines: list[str]) -> Iterator[list[str]]:
-        for line, tokens in zip(lines, self.processor.encode(lines, out_type=str), strict=True):
-            if self.escapes_marks and SPACE_MARK in line:
-                parts = self.processor.encode(line.split(SPACE_MARK), out_type=str)
-                yield [token for part in parts for token in SPACE_MARK_BYTES + part][3:]
+    @cached_property
+    def spaces_follow(self) -> bool:
+        """Whether a space is part of the piece before it, and not of the one after."""
+        pieces = self.vocabulary()
+        return sum(x.endswith(SPACE_MARK) - x.startswith(SPACE_MARK) for x in pieces) > 0
+
+    def _parts(self, line: str) -> Iterator[tuple[int, str | list[str]]]:
+        """Where each part of the line starts; and its text to encode, or else its bytes."""
+        start = 0
+        for part in re.split(f"({SPACE_MARK})", line) if self._escapes_marks else [line]:
+            for run in (short_runs(part) if self._cuts_freely else [part]) if part else []:
+                yield start, SPACE_MARK_BYTES if run == SPACE_MARK and self._escapes_marks else run
+                start += len(run)
+
+    def _is_plain(self, line: str) -> bool:
+        return len(line) <= RUN_CHARACTERS and SPACE_MARK not in line
+
+    def split(self, lines: list[str]) -> Iterator[Iterable[str]]:
+        plain = self.processor.encode([x if self._is_plain(x) else "" for x in lines], out_type=str)
+        for line, tokens in zip(lines, plain, strict=True):
+            yield tokens if self._is_plain(line) else self._split_by_parts(line)
+
+    def _split_by_parts(self, line: str) -> Iterator[str]:
+        for _, part in self._parts(line):
+            tokens = self.processor.encode(part, out_type=str) if isinstance(part, str) else part
+            yield from map(sys.intern, tokens)
+
+    def starts(self, line: str) -> Iterator[int]:
+        """Where in the line each of its pieces begins."""
+        for start, part in self._parts(line):
+            if isinstance(part, str):
+                offsets = self.processor.encode(part, out_type="offset_mapping")["offsets"]
+                yield from (start + begin for begin, _ in offsets)
             else:
-                yield tokens
+                yield from (start for _ in part)
 
     def join(self, tokens: list[str]) -> str:
-        return str(self.processor.decode_pieces(tokens)) if tokens else ""
+        text = str(self.processor.decode_pieces(tokens)) if tokens else ""
+        return text.replace(SPACE_MARK, " ") if self._lacks_space else text
+
+
+def short_runs(text: str) -> Iterator[str]:
+    """Tokenizing takes many times its text's size, so a long one is cut: before a space, if any."""
+    start = 0
+    while len(text) - start > RUN_CHARACTERS:
+        end = start + RUN_CHARACTERS
+        cut = max(text.rfind(blank, start + 1, end) for blank in " \t\n")
+        yield text[start : cut if cut > 0 else end]
+        start = cut if cut > 0 else end
+    yield text[start:]
 
 
 def _sample(blocks: Iterable[str]) -> list[str]:
@@ -61,6 +111,14 @@ def _sample(blocks: Iterable[str]) -> list[str]:
     return [sentence for _, sentence in kept]
 
 
+def _coverage(sentences: list[str], size: int) -> float:
+    """By default the rarest 0.05% of the text's characters get no piece, such as Z in English. Keep
+    an alphabet whole; of a script with thousands of characters, keep the default share."""
+    counts = Counter(itertools.chain.from_iterable(sentences))
+    room = min(MOST_LETTERS, max(0, size - BYTES_AND_SYMBOLS) * 3 // 4)
+    return max(0.9995, sum(count for _, count in counts.most_common(room)) / counts.total())
+
+
 def train(blocks: Iterable[str], settings: groups.Tokenizer) -> bytes:
     model = io.BytesIO()
     sentences = _sample(blocks)
@@ -70,6 +128,7 @@ def train(blocks: Iterable[str], settings: groups.Tokenizer) -> bytes:
         "model_type": settings.algorithm,
         "vocab_size": settings.vocab_size or DEFAULT_SIZE,
         "hard_vocab_limit": settings.vocab_size is not None,
+        "character_coverage": _coverage(sentences, settings.vocab_size or DEFAULT_SIZE),
         "byte_fallback": True,
         "normalization_rule_name": "identity",
         "remove_extra_whitespaces": False,
@@ -82,6 +141,8 @@ def train(blocks: Iterable[str], settings: groups.Tokenizer) -> bytes:
         "num_threads": 4,  # Fixed, because the pieces depend on it and hosts must agree.
         "minloglevel": 2,
     }
+    if sum(each.count(" ") for each in sentences) < sum(map(len, sentences)) / 100:
+        options["required_chars"] = SPACE_MARK  # Even text without spaces needs a piece for one.
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sentences), model_writer=model, **options

@@ -1,6 +1,7 @@
 """Text to ids and back. A tokenizer is a way of cutting text and a list of tokens in id order."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from lm.storage import digest, read_json, write_json
 from lm.text import pieces
 
 FORMAT = 1
+PIECE_MODEL = "sentencepiece.model"
 EOS = "<eos>"
 UNK = "<unk>"
 Ids = NDArray[np.integer]
@@ -61,14 +63,48 @@ class Tokenizer:
     def split(self, text: str) -> list[str]:
         """The text's tokens, known or not. Each newline is one EOS."""
         text = self.rewrite(text if self.kind == "sentencepiece" else composed(text))
-        if self.kind == "word":
-            return text.replace("\n", f" {EOS} ").split()
-        lines = text.split("\n")
         tokens: list[str] = []
+        if self.kind == "word":
+            spaced = text.replace("\n", f" {EOS} ")
+            if len(text) <= pieces.RUN_CHARACTERS:
+                return spaced.split()
+            return [
+                sys.intern(match[0]) for match in re.finditer(r"\S+", spaced)
+            ]  # In less memory.
+        lines = text.split("\n")
         for line in lines if self.kind == "char" else self._pieces.split(lines):
             tokens += line
             tokens.append(EOS)
-        return tokens[:-1]
+        tokens.pop()
+        return tokens
+
+    def starts(self, rewritten: str) -> Iterator[int]:
+        """Where each token begins, in a text to which `split`'s rewriting has been done."""
+        if self.kind == "word":
+            yield from (match.start() for match in re.finditer(r"\S+|\n", rewritten))
+        elif self.kind == "char":
+            yield from range(len(rewritten))
+        else:
+            for match in re.finditer(r"(.*)(\n?)", rewritten):
+                last = max(match.start(), match.end(1) - 1)
+                yield from (min(match.start() + x, last) for x in self._pieces.starts(match[1]))
+                if match[2]:
+                    yield match.start(2)
+
+    @property
+    def spaces_follow(self) -> bool:
+        """Whether a space is part of the token before it, and not of the one after."""
+        return bool(self.piece_model) and self._pieces.spaces_follow
+
+    @cached_property
+    def begins_word(self) -> NDArray[np.bool_]:
+        """For each piece: whether it starts with a space."""
+        return np.array([x.startswith(pieces.SPACE_MARK) for x in self.tokens])
+
+    def has_its_pieces(self) -> bool:
+        if self.kind != "sentencepiece":
+            return True
+        return bool(self.piece_model) and {*self._pieces.vocabulary(), EOS, UNK} == set(self.tokens)
 
     def lookup(self, tokens: Sequence[str]) -> Ids:
         """A vocabulary without UNK gives -1 for what it does not know."""
@@ -80,21 +116,6 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.join(self.tokens[i] for i in ids)
-
-    def words(self, tokens: Sequence[str]) -> Iterator[tuple[str, slice]]:
-        """Each word that the tokens spell, with the tokens that spell it. A space goes with the word
-        after it, and the end of a line is a word."""
-        start, begun = 0, False
-        for stop, token in enumerate([*tokens, EOS]):
-            spaced = token.replace(pieces.SPACE_MARK, " ").replace("<0x09>", " ")
-            is_word = self.kind == "word" or token == EOS
-            if stop > start and (
-                is_word or tokens[start] == EOS or (begun and spaced[0].isspace())
-            ):
-                word = EOS if tokens[start] == EOS else self.join(tokens[start:stop]).strip()
-                yield word, slice(start, stop)
-                start, begun = stop, False
-            begun = begun or not spaced.isspace()
 
     def join(self, tokens: Iterable[str]) -> str:
         lines: list[list[str]] = [[]]
@@ -111,11 +132,11 @@ class Tokenizer:
         content = {"kind": self.kind, "replacements": self.replacements, "tokens": self.tokens}
         write_json(folder / "tokenizer.json", FORMAT, content)
         if self.piece_model:
-            (folder / "sentencepiece.model").write_bytes(self.piece_model)
+            (folder / PIECE_MODEL).write_bytes(self.piece_model)
 
     @staticmethod
     def load(folder: Path) -> "Tokenizer":
         content = read_json(folder / "tokenizer.json", FORMAT)
-        if content["kind"] == "sentencepiece":
-            content["piece_model"] = (folder / "sentencepiece.model").read_bytes()
+        if content["kind"] == "sentencepiece" and (folder / PIECE_MODEL).exists():
+            content["piece_model"] = (folder / PIECE_MODEL).read_bytes()
         return Tokenizer(**content)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lm.config import Config
+from lm.config import Config, effects
+from lm.console import note
 from lm.corpus.store import Corpus
 from lm.distribute.start import start
 from lm.optim.schedule import learning_rate
@@ -16,6 +17,8 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
     with start(config) as replicas:
         trainer = Trainer(config, corpus, replicas)
         summary.announce(trainer)
+        for text in effects.unmet(effects.not_default(config), config, "benchmark"):
+            note(text)
         # Each window length is compiled when it is first met, so one step of each goes first.
         firsts = {trainer.builder.windows.at(step).shape: step for step in reversed(range(steps))}
         order = sorted(range(steps), key=lambda step: step not in firsts.values())

@@ -21,6 +21,8 @@ def train(
     def finished() -> bool:
         return progress.step >= total or progress.is_stale(config)
 
+    if validates and config.load_model and progress.step == 0:  # The model to beat.
+        progress.react(monitor.validate(), config)
     batches = feed(trainer.builder, trainer.replicas, range(progress.step, total))
     with console.progress("Training", total, start=progress.step, plain_lines=False) as show:
         while not (finished() or stopped):
@@ -40,6 +42,7 @@ def train(
             if due(config.save_checkpoint_steps):
                 monitor.save()
             show(progress.step, monitor.status)
-    stopped = None if finished() else stopped
+    if finished():
+        stopped = "early_stopping" if progress.step < total else None
     monitor.finish(validate=validates and stopped != "signal")
     return stopped

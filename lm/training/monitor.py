@@ -2,14 +2,19 @@
 
 import dataclasses
 import datetime
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from lm import console
 from lm.errors import UserError
 from lm.evaluation.evaluator import Evaluator, split_text
-from lm.runs.checkpoints import Checkpoint, as_model
+from lm.model.types import Params
+from lm.runs.checkpoints import Checkpoint
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import perplexity
 from lm.training import snapshots
+from lm.training.best import Best
 from lm.training.meter import Meter
 from lm.training.progress import Progress
 from lm.training.recorder import Recorder
@@ -27,6 +32,7 @@ class Monitor:
             self.config, trainer.spec, trainer.corpus.tokenizer.eos, self.replicas
         )
         self.meter = Meter(trainer)
+        self.best = Best(trainer, run.checkpoints)
         self.status = ""
         self._saved_step = progress.step
 
@@ -34,6 +40,23 @@ class Monitor:
         self.replicas.watchdog.beat()
         self.run.checkpoints.wait(leave=2)
         self.recorder.before_step(self.progress.step + 1)
+
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """What fails between two steps, such as a validation, need not cost the steps taken. Several
+        processes could not agree to save, and a step that fails may leave half an update."""
+        try:
+            yield
+        except Exception:
+            unsaved = self._saved_step != self.progress.step and not self.trainer.in_step
+            if unsaved and self.replicas.processes == 1:
+                with suppress(Exception):  # The first failure is the one to tell.
+                    self.save()
+                    self.run.checkpoints.wait()
+                    console.say(
+                        f"Saved at step {self.progress.step}. Add --continue_learning to go on."
+                    )
+            raise
 
     def finish(self, validate: bool) -> None:
         self.recorder.before_step(None)
@@ -85,25 +108,24 @@ class Monitor:
         left = datetime.timedelta(seconds=round(tokens_left / speed["tokens_per_second"]))
         console.say("  ".join([*parts, f"{left} left"]), on_terminal=False)
 
+    def evaluate(self, params: list[Params]) -> dict[str, Any]:
+        with self.meter.paused():
+            return self.evaluator.evaluate(
+                params, split_text(self.trainer.corpus, "valid", self.config)
+            )
+
     def validate(self) -> float:
         progress = self.progress
         self.checked_reading()
+        result = self.evaluate([each.model() for each in self.trainer.variables])
+        loss: float = result["loss"]
         with self.meter.paused():
-            text = split_text(self.trainer.corpus, "valid", self.config)
-            result = self.evaluator.evaluate(
-                [each.model() for each in self.trainer.variables], text
-            )
             progress.last_validation = {"step": progress.step, **result}
+            self.best.offer(loss, progress)
             self.recorder.write(progress.last_validation)
-            loss: float = result["loss"]
-            console.say(
-                f"step {progress.step}  valid loss {loss:.4f}  perplexity {perplexity(loss):.2f}"
-            )
-            if progress.best_loss is None or loss < progress.best_loss:
-                progress.best_loss = loss
-                if self.replicas.is_chief:
-                    model = as_model(snapshots.model_on_host(self.trainer))
-                    self.run.checkpoints.save_best(Checkpoint(dataclasses.asdict(progress), model))
+        console.say(
+            f"step {progress.step}  valid loss {loss:.4f}  perplexity {perplexity(loss):.2f}"
+        )
         return loss
 
     def save(self) -> None:

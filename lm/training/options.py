@@ -14,3 +14,7 @@ class Options:
     enable_logs: bool = False
     config_file: Path | None = None
     profile: range = range(0)
+
+    @property
+    def mode(self) -> str:
+        return "train_eval" if self.validates else "train"

@@ -1,5 +1,6 @@
 """How far a run has come, and what its validations have decided. It is saved with each checkpoint."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +27,7 @@ class Progress:
         if config.averaging.kind == "asgd" and not self.averaging and older and loss > min(older):
             self.averaging = True
             say("Validation has stopped improving: averaging begins.")
-        self.history.append(loss)
+        self.history.append(loss if math.isfinite(loss) else math.inf)
         since_best = len(self.history) - 1 - self.history.index(min(self.history))
         schedule = config.schedule
         if schedule.plateau_patience and since_best and since_best % schedule.plateau_patience == 0:

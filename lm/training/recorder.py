@@ -1,9 +1,10 @@
-"""The chief's record of a run: metrics.jsonl, TensorBoard, lines in the log, profiler traces."""
+"""The chief's record of a run: metrics.jsonl, TensorBoard and profiler traces."""
 
 from typing import Any
 
-from lm.console import say
+from lm.console import say, warn
 from lm.runs import metrics
+from lm.runs.board import Board
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
 
@@ -16,26 +17,27 @@ class Recorder:
         self.profile = profile if run else range(0)
         self._profiling = False
         if run:
-            metrics.drop_after(run.metrics, step)
-            self._events = str(run.path / "tensorboard")
-            with tf.device("/CPU:0"):
-                self._board = tf.summary.create_file_writer(self._events)
+            first = step + 1 if step else 0  # A start from step 0 validates there again.
+            metrics.drop_from(run.metrics, first)
+            self._folder = run.path / "tensorboard"
+            self._board = Board(self._folder, first)
 
     def write(self, record: dict[str, Any]) -> None:
-        if not self.run:
-            return
-        metrics.append(self.run.metrics, record)
-        with tf.device("/CPU:0"), self._board.as_default(record["step"]):
-            for name, value in record.items():
-                if name not in ("step", "split"):
-                    tf.summary.scalar(f"{record['split']}/{name}", value)
-            self._board.flush()
+        if self.run:
+            metrics.append(self.run.metrics, record)
+            scalars = {
+                f"{record['split']}/{k}": v for k, v in record.items() if k not in ("step", "split")
+            }
+            self._board.write(record["step"], scalars)
 
     def before_step(self, number: int | None) -> None:
         """Start or end the profiler's trace. None is the end of the run."""
         if number in self.profile and not self._profiling:
-            tf.profiler.experimental.start(self._events)
+            tf.profiler.experimental.start(str(self._folder))
         elif self._profiling and number not in self.profile:
-            tf.profiler.experimental.stop()
-            say(f"Profiler trace: {self._events}/plugins/profile")
+            try:
+                tf.profiler.experimental.stop()
+                say(f"Profiler trace: {self._folder}/plugins/profile")
+            except tf.errors.OpError as error:
+                warn(f"The profiler's trace could not be written: {error.message}")
         self._profiling = number in self.profile

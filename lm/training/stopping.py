@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 VOTE_SECONDS = 1.0
 SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP")
+    if hasattr(signal, name)
 ]
 
 
@@ -30,12 +32,20 @@ class Stopper:
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._note) for number in SIGNALS if in_main}
+        heard = [
+            x for x in SIGNALS if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN
+        ]  # nohup
+        before = {number: signal.signal(number, self._note) for number in heard if in_main}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+
+    def pass_on(self) -> None:
+        """Let the signal that was held back act as it would have."""
+        if self._signals:
+            signal.raise_signal(self._signals[0])
 
     def agreed(self, replicas: "Replicas") -> str | None:
         """After each step: why every rank stops now, if they do.
@@ -48,7 +58,8 @@ class Stopper:
             return None
         now = time.monotonic()
         proposal = min(2 * self._steps, VOTE_SECONDS * self._steps / max(now - self._voted, 1e-6))
-        votes = [bool(self._signals), now > self._deadline, proposal if replicas.is_chief else 0]
-        signalled, late, self._interval = replicas.total(votes)
+        votes = [now > self._deadline, proposal if replicas.is_chief else 0]
+        late, self._interval, *heard = replicas.total(votes + [x in self._signals for x in SIGNALS])
+        self._signals += [x for x, ranks in zip(SIGNALS, heard, strict=True) if ranks]
         self._steps, self._voted = 0, now
-        return "signal" if signalled else "max_minutes" if late else None
+        return "signal" if any(heard) else "max_minutes" if late else None

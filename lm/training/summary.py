@@ -22,6 +22,9 @@ def announce(trainer: Trainer) -> None:
     spec, layers = trainer.spec, "-".join(map(str, model.layers))
     if model.recurrent_projection:
         layers += f" projected to {model.recurrent_projection}"
+    notes = [spec.layout.note]
+    if model.residual and not any(layer.residual for layer in spec.layers):
+        notes.append("model.residual has no effect: no layer's output is as wide as its input.")
     lines = {
         "Devices": ", ".join(map(devices.describe, replicas.devices)),
         "Replicas": backend,
@@ -31,6 +34,6 @@ def announce(trainer: Trainer) -> None:
         f"{model.cell} {layers}, {spec.layout.softmax} softmax over {spec.layout.vocab_size:,}",
         "Batch": f"{trainer.global_batch:,} rows x {config.bptt} tokens",
         "Length": f"{trainer.total_steps:,} steps, {trainer.steps_per_epoch:,} an epoch",
-        "Note": spec.layout.note,
+        "Note": " ".join(notes).strip(),
     }
     say("\n".join(f"{name + ':':<12}{text}" for name, text in lines.items() if text))

@@ -57,6 +57,7 @@ class Trainer:
         weights = weights or initial_params(spec, corpus.counts, config.random_seed)
         first_state = functools.partial(initial_state, config, spec, weights)
         self.variables = [Variables(spec, device, first_state) for device in replicas.devices]
+        self.in_step = False
         self._graphs: dict[int, Any] = {}
 
     def _on_replicas(self, batches: Batches, controls: Tensor) -> None:
@@ -82,7 +83,9 @@ class Trainer:
     def step(self, batches: Batches, rate: float, averaging: bool = False) -> None:
         """Launch one step. Nothing waits for the device until `read`."""
         rate *= batches[0].parts.inputs.shape[1] / self.config.bptt
+        self.in_step = True
         self.graph(batches)(batches, tf.constant(np.array([rate, averaging], np.float32)))
+        self.in_step = False
 
     def read(self) -> Reading:
         """This waits for the device."""

@@ -31,7 +31,7 @@ def _same_words(
 
 
 def starting_weights(source: RunFolder, config: Config, corpus: Corpus) -> HostParams:
-    old = source.checkpoints.read_model(config.restore_best_checkpoint).weights
+    old = source.read_model(config.restore_best_checkpoint).weights
     old_words = source.corpus.tokenizer
     old_spec = model_spec(config.model, len(old_words))
     wanted = {name: param.shape for name, param in old_spec.params.items()}

@@ -131,7 +131,7 @@ def test_every_form_gives_the_clean_ids(form, clean, tmp_path):
         ({"train.txt": "a"}, "no valid split"),
         (each("{}.txt") | {"valid.txt": "\n \n"}, "valid split .* is empty"),
         (each("{}.txt") | {"old.train.raw": "a"}, "ambiguous.*--data.train"),
-        ({"a.txt": "a", "b.txt": "b"}, "no train split.*a.txt, b.txt"),
+        ({"valid.txt": "a", "test.txt": "b"}, "no train split.*test.txt, valid.txt"),
         (
             each("{}.txt") | {"train.txt": b"a\nb\ncaf\xe9\n"},
             "train.txt, line 3: byte 0xe9.*--encoding",
@@ -146,7 +146,7 @@ def test_every_form_gives_the_clean_ids(form, clean, tmp_path):
         (each("{}.jsonl", lambda t: json_lines("a\0")), "line 1: 'text' holds a NUL"),
         (each("{}.json", lambda t: '[{"text": "a"}]'), "one object a line"),
         (each("{}.gz", lambda t: gzip.compress(t.encode())[:-12]), "cut off"),
-        (each("{}.csv"), ".csv files are not read"),
+        (each("{}.pdf"), ".pdf files are not read"),
         (each("{}.txt", lambda t: "x" * 10_001), "limit of 10,000"),
         (
             each("{}.txt", lambda t: "".join(f"{'日本語' * 9}{i}\n" for i in range(50))),

@@ -277,3 +277,26 @@ def test_a_missing_build_tool_is_named(present, named, tmp_path, monkeypatch, ca
     monkeypatch.delenv("CXX", raising=False)
     assert build_horovod.main([f"--cache={tmp_path}"]) == 2
     assert named in capsys.readouterr().err
+
+
+def test_the_horovod_build_follows_the_cuda_toolkit(tmp_path, monkeypatch, capsys):
+    def attempt(release, gpu):
+        """Where it would have built, and what it said."""
+        nvcc = tmp_path / "cuda/bin/nvcc"
+        nvcc.parent.mkdir(parents=True, exist_ok=True)
+        nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release 1, V{release}'\n")
+        nvcc.chmod(0o755)
+        assert build_horovod.main([f"--cache={tmp_path}", f"--gpu={gpu}"]) == 2
+        return capsys.readouterr().err
+
+    def no_pip(*_, **__):
+        raise lm.UserError("far enough")
+
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path / "cuda"))
+    monkeypatch.setattr(build_horovod, "find_nccl", lambda: (tmp_path, tmp_path))
+    monkeypatch.setattr(build_horovod, "check_tools", lambda: None)
+    monkeypatch.setattr(build_horovod, "pip", no_pip)
+    assert "is CUDA 13.0.88, and TensorFlow uses CUDA 12" in attempt("13.0.88", "yes")
+    assert "Building without NCCL" in attempt("13.0.88", "auto")
+    assert all("NCCL. This takes" in attempt(release, "yes") for release in ("12.4.1", "12.9.86"))
+    assert len(list((tmp_path / "horovod").iterdir())) == 3

@@ -21,7 +21,7 @@ from tests.support import contents
 def opened(folder, changes):
     run = RunFolder(folder)
     config = override(run.config, changes)
-    weights = {k: tf.constant(v) for k, v in run.checkpoints.read_model(False).weights.items()}
+    weights = {k: tf.constant(v) for k, v in run.read_model(False).weights.items()}
     tokenizer = run.corpus.tokenizer
     evaluator = Evaluator(
         config, model_spec(config.model, len(tokenizer)), tokenizer.eos, Replicas(["/CPU:0"])

@@ -1,7 +1,9 @@
 import io
 import json
 import math
+import re
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -90,6 +92,10 @@ def test_rescoring(trained, command, tmp_path):
         assert [
             json.loads(line)["text"] for line in command(*flags, *more).out.splitlines()
         ] == expected
+    odd = tmp_path / "odd.jsonl"
+    odd.write_text('{"id": 1, "text": "w0", "score": 0, "a": [NaN, 1e999], "b": "\\ud83d"}')
+    out = command(*flags, f"--input={odd}").out
+    assert '"a": [null, null], "b": "\\ud83d"' in out
     for bad, cause in [
         ("{", "line 5 is not JSON"),
         ('{"id": 1, "text": "a"}', "line 5 has no 'acoustic_score'"),
@@ -241,3 +247,33 @@ def test_other_shapes_of_state_in_every_mode(cell, tiny, command, tmp_path):
     expected = math.log(model.next_token_probs("w0 w3")[model.encode("w24")[0]])
     assert model.score("w0 w3 w24").tokens[2].log_prob == pytest.approx(expected, abs=1e-4)
     assert model.generate("w0", max_tokens=1, temperature=0) == "w0 w3"
+
+
+def test_a_shrinking_beam_is_traced_once_and_a_prompt_is_read_by_windows(model, monkeypatch):
+    for rows in range(40, 0, -1):
+        model.step([model.eos_id] * rows, model.initial_state(rows))
+    engine, calls = model._engine, []
+    assert engine._step.experimental_get_tracing_count() == 1 and not engine._step._jit_compile
+    for name in ("_step", "_next_state"):
+        calls.append(mock.Mock(wraps=getattr(engine, name)))
+        monkeypatch.setattr(engine, name, calls[-1])
+    prompt = "w0 w3 w24 w5 " * 260
+    expected = model.score(prompt + "w7").tokens[-2].log_prob
+    assert math.log(model.next_token_probs(prompt)[model.encode("w7")[0]]) == pytest.approx(
+        expected, abs=1e-4
+    )
+    assert [each.call_count for each in calls] == [1, 1040 % 128]
+
+
+def test_unknown_text_gets_a_warning_in_training_and_evaluation(
+    trained, tiny, text_folder, command, tmp_path
+):
+    (tmp_path / "upper").write_text((text_folder / "valid.txt").read_text().upper())
+    for flags in [
+        ["--mode=eval", f"--logdir={trained}", f"--input={tmp_path / 'upper'}"],
+        ["--mode=prepare", f"--load_model={trained}", f"--data_root={tmp_path / 'upper'}"],
+        ["--mode=prepare", tiny, f"--data.valid={tmp_path / 'upper'}"],
+    ]:
+        assert re.search(
+            r"100.00% of the tokens of .* are unknown.* in lower case", command(*flags).err
+        )

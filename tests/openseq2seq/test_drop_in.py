@@ -10,8 +10,8 @@ import pytest
 import lm
 from lm import resolve
 from lm.batches.segments import segments_of
-from lm.optim.schedule import learning_rate
 from lm.openseq2seq import variables
+from lm.optim.schedule import learning_rate
 from lm.runtime import tf
 from tests.support import RUN, contents, finish, slurm_environments, started
 
@@ -289,12 +289,12 @@ def test_untied_and_mixed_precision_checkpoints(cell, forget_bias, mixed, tmp_pa
             shape_and_slices=[""] * len(tensors),
             tensors=[tf.constant(v) for v in tensors.values()],
         )
-    for best, variables in saved.items():
+    for best, values in saved.items():
         model = lm.load(tmp_path / "run", best=best)
         assert model.encode("a zebra") == [1, 3]
         np.testing.assert_allclose(
             np.log(model.next_token_probs("a a")),
-            their_log_probs(variables, cell, [2, 1, 1], forget_bias),
+            their_log_probs(values, cell, [2, 1, 1], forget_bias),
             atol=1e-5,
         )
 

@@ -17,6 +17,7 @@ from lm.cli import arguments
 from lm.config import files
 from lm.config.overrides import flatten, override
 from lm.corpus.prepare import prepare
+from lm.text import pieces
 from tests.support import contents
 
 STORED = Path(__file__).with_name("v1")
@@ -57,6 +58,15 @@ def test_a_stored_run_opens_scores_the_same_and_resumes(name, stored, command):
     resumed = command(run, "--mode=train_eval", "--continue_learning", "--max_steps=30")
     assert "Resuming from step 20" in resumed.err
     assert_same(resumed.result, expected["resumed"], 1e-4)
+
+
+def test_a_run_resumes_on_its_own_pieces_where_others_would_be_learnt_now(
+    stored, command, monkeypatch
+):
+    monkeypatch.setattr(pieces, "DEFAULT_SIZE", 290)
+    run = ["--logdir=adaptive-mogrifier-sentencepiece", "--processed_data_folder=anew"]
+    assert "Resuming from step 20" in command(*run, "--continue_learning").err
+    assert len(list(Path("anew").glob("*/"))) == 2
 
 
 def test_a_stored_corpus_opens_and_equals_one_prepared_now(stored, command):

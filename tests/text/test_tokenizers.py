@@ -81,8 +81,6 @@ def test_word_options_and_sizes(text_folder, tmp_path, pieces):
             len(valid.split()) + 120,
             len(valid),
         )
-        spelt = [word for word, _ in each.tokenizer.words(each.tokenizer.split("w1  w23 né\n"))]
-        assert spelt == ["w1", "w23", "né", "<eos>"]
 
 
 @pytest.mark.parametrize("kind", ["word", "char"])

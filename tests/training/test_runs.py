@@ -84,12 +84,11 @@ def test_killed_and_stopped_runs_end_bit_identical(tiny, tmp_path, command):
     assert len(RunFolder(run).checkpoints.steps()) == 3
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_a_signal_saves_and_exits_with_75(number, tiny, tmp_path, command, monkeypatch):
-    step = Trainer.step
-    monkeypatch.setattr(
-        Trainer, "step", lambda *arguments: (signal.raise_signal(number), step(*arguments))[1]
-    )
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_saves_and_exits_with_75(number, tiny, tmp_path, command, monkeypatch, request):
+    monkeypatch.setattr(Trainer, "step", lambda *_: signal.raise_signal(number))
+    before = signal.signal(number, signal.SIG_DFL)  # These tests may run under nohup.
+    request.addfinalizer(lambda: signal.signal(number, before))
     assert command(tiny, f"--logdir={tmp_path}", code=75).result == {"step": 1, "stopped": "signal"}
     assert list(RunFolder(tmp_path).checkpoints.steps()) == [1]
 
@@ -200,17 +199,17 @@ def test_fine_tuning(trained, tmp_path, command):
         "--device=cpu",
     ]
     source = RunFolder(trained)
-    weights, words = source.checkpoints.read_model(False).weights, source.corpus.tokenizer
+    weights, words = source.read_model(False).weights, source.corpus.tokenizer
 
     command(*flags, f"--logdir={tmp_path / 'kept'}")
     kept = RunFolder(tmp_path / "kept")
     assert kept.corpus.tokenizer.tokens == words.tokens
-    np.testing.assert_equal(kept.checkpoints.read_model(False).weights, weights)
+    np.testing.assert_equal(kept.read_model(False).weights, weights)
 
     command(*flags, f"--logdir={tmp_path / 'new'}", "--keep_tokenizer=false")
     new = RunFolder(tmp_path / "new")
     table, index = (
-        new.checkpoints.read_model(False).weights["output/table"],
+        new.read_model(False).weights["output/table"],
         new.corpus.tokenizer.index,
     )
     known = [word for word in words.tokens if word in index]
@@ -234,7 +233,7 @@ def test_fine_tuning_an_adaptive_softmax_on_a_new_vocabulary(tiny, tmp_path, com
 
     def vectors(run):
         """Each word's or cluster's table and vector; and the other weights."""
-        weights = run.checkpoints.read_model(False).weights
+        weights = run.read_model(False).weights
         tables = [weights.pop(f"output/table{suffix}") for suffix in ("", "_1", "_2")]
         entries = [(i, tuple(vector)) for i, table in enumerate(tables) for vector in table]
         tokens = run.corpus.tokenizer.tokens

@@ -1,0 +1,223 @@
+"""When each setting has an effect, so that none is ignored in silence."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from lm.config.overrides import FIELDS, flatten
+from lm.config.settings import Config
+
+TRAINING = frozenset({"train", "train_eval"})
+STEPS = TRAINING | {"benchmark"}
+PREPARING = STEPS | {"prepare"}
+VALIDATING = frozenset({"train_eval", "eval"})
+USING = frozenset({"eval", "infer", "score", "export"})
+ON_DEVICES = STEPS | {"eval", "infer", "score"}
+
+# The modes that read a setting, by its name or its group's. The longest match counts.
+MODES: dict[str, frozenset[str]] = {
+    name: frozenset(modes)
+    for names, modes in [
+        ("logdir", TRAINING | USING),
+        ("data_root processed_data_folder load_model keep_tokenizer tokenizer", PREPARING),
+        ("data.train data.valid data.test", PREPARING),
+        ("encoding data.text_field", PREPARING | ON_DEVICES),
+        ("device gpu_ids", ON_DEVICES),
+        ("use_cudnn", STEPS | {"eval", "score"}),
+        ("num_gpus use_horovod cluster.timeout cluster.reduction", STEPS | {"eval"}),
+        (
+            "batch_size_per_gpu iter_size max_steps num_epochs dtype loss_scaling max_grad_norm",
+            STEPS,
+        ),
+        ("data dropout optimizer schedule averaging loss_scale cluster.wire_dtype", STEPS),
+        ("model.num_sampled model.sampling_power model.init_scale model.forget_bias", STEPS),
+        ("max_minutes print_loss_steps save_checkpoint_steps num_checkpoints", TRAINING),
+        ("loss_scale.max_skips", TRAINING),
+        ("eval_steps averaging.patience schedule.stop_patience", {"train_eval"}),
+        ("schedule.plateau_patience schedule.plateau_factor", {"train_eval"}),
+        ("bptt", STEPS | {"eval"}),
+        ("random_seed", STEPS | {"infer"}),
+        ("data.sentences", STEPS | {"eval", "infer"}),
+        ("model restore_best_checkpoint", STEPS | USING),
+        ("data.max_valid_tokens eval.carry_state eval.bptt eval.streams", VALIDATING),
+        ("eval_batch_size_per_gpu", VALIDATING | {"score"}),
+        ("eval", {"eval"}),
+        ("generate", {"infer"}),
+        ("score", {"score"}),
+        ("export", {"export"}),
+    ]
+    for name in names.split()
+}
+
+
+class Need(NamedTuple):
+    names: str
+    met: Callable[[Config], object]
+    what: str
+
+
+def _one_of(names: str, setting: str, *values: str) -> Need:
+    def met(config: Config) -> bool:
+        return flatten(config.model_dump())[setting] in values
+
+    return Need(names, met, f"{setting}={' or '.join(values)}")
+
+
+def _scaled(config: Config) -> bool:
+    return config.dtype == "mixed" or config.cluster.wire_dtype == "float16"
+
+
+def _drops_activations(config: Config) -> bool:
+    rates, between = config.dropout, len(config.model.layers) > 1
+    return bool(rates.input or rates.output or (between and (rates.hidden or rates.last_hidden)))
+
+
+def _draws_weights(config: Config) -> bool:
+    return not (config.load_model and config.keep_tokenizer)
+
+
+FALLING = ("cosine", "polynomial", "exponential", "inverse_polynomial")
+# What else must hold for these settings to act.
+NEEDS = [
+    Need("data.train data.valid data.test tokenizer", lambda c: c.data_root, "data_root"),
+    Need("keep_tokenizer", lambda c: c.load_model, "load_model"),
+    _one_of("tokenizer.min_count", "tokenizer.kind", "word", "char"),
+    _one_of("tokenizer.algorithm", "tokenizer.kind", "sentencepiece"),
+    Need(
+        "tokenizer.min_count tokenizer.vocab_size tokenizer.algorithm",
+        lambda c: not (c.tokenizer.vocabulary or c.tokenizer.model),
+        "a vocabulary that is learnt here, and not given in a file",
+    ),
+    Need("use_cudnn cluster.reduction", lambda c: c.device != "cpu", "a GPU"),
+    Need("num_gpus cluster.reduction", lambda c: not c.use_horovod, "use_horovod=false"),
+    _one_of("model.num_sampled model.sampling_power", "model.softmax", "sampled"),
+    _one_of("model.cutoffs model.cluster_shrink", "model.softmax", "adaptive"),
+    _one_of("model.norm_epsilon", "model.cell", "layer_norm"),
+    _one_of("model.mogrifier_rounds model.mogrifier_rank", "model.cell", "mogrifier"),
+    Need(
+        "schedule.min_lr",
+        lambda c: c.schedule.min_lr <= c.optimizer.learning_rate,
+        "a learning rate above it",
+    ),
+    Need(
+        "dropout.hidden dropout.last_hidden",
+        lambda c: len(c.model.layers) > 1,
+        "two layers or more",
+    ),
+    Need("dropout.locked", _drops_activations, "dropout.input, hidden or output"),
+    _one_of("optimizer.beta1", "optimizer.kind", "adam", "adamw", "muon"),
+    _one_of(
+        "optimizer.beta2 optimizer.epsilon", "optimizer.kind", "adam", "adamw", "muon", "rmsprop"
+    ),
+    _one_of("optimizer.momentum optimizer.nesterov", "optimizer.kind", "sgd", "rmsprop"),
+    Need("optimizer.nesterov", lambda c: c.optimizer.momentum, "optimizer.momentum"),
+    _one_of("optimizer.initial_accumulator", "optimizer.kind", "adagrad"),
+    _one_of("optimizer.muon_scale", "optimizer.kind", "muon"),
+    Need("optimizer.l2_variables", lambda c: c.optimizer.l2, "optimizer.l2"),
+    Need("optimizer.larc", lambda c: c.optimizer.larc.eta, "optimizer.larc.eta"),
+    _one_of("schedule.decay_steps", "schedule.kind", *FALLING),
+    _one_of(
+        "schedule.hold_steps schedule.hold_fraction schedule.min_lr",
+        "schedule.kind",
+        *FALLING,
+        "inverse_sqrt",
+    ),
+    _one_of("schedule.decay_rate schedule.staircase", "schedule.kind", "exponential"),
+    _one_of("schedule.power", "schedule.kind", "polynomial", "inverse_polynomial"),
+    _one_of(
+        "schedule.boundaries schedule.boundary_unit schedule.factors", "schedule.kind", "piecewise"
+    ),
+    Need(
+        "schedule.plateau_factor",
+        lambda c: c.schedule.plateau_patience,
+        "schedule.plateau_patience",
+    ),
+    _one_of("averaging.decay", "averaging.kind", "moving"),
+    _one_of("averaging.patience averaging.start_step", "averaging.kind", "asgd"),
+    Need(
+        "loss_scaling loss_scale.initial loss_scale.minimum loss_scale.maximum loss_scale.factor "
+        "loss_scale.window loss_scale.log_max loss_scale.beta1 loss_scale.beta2 loss_scale.deviations",
+        _scaled,
+        "dtype=mixed or cluster.wire_dtype=float16",
+    ),
+    _one_of(
+        "loss_scale.initial loss_scale.minimum loss_scale.maximum loss_scale.factor loss_scale.window",
+        *("loss_scaling", "Backoff", "LogMax"),
+    ),
+    _one_of(
+        "loss_scale.log_max loss_scale.beta1 loss_scale.beta2 loss_scale.deviations",
+        "loss_scaling",
+        "LogMax",
+    ),
+    Need(
+        "eval.carry_state eval.bptt eval.streams",
+        lambda c: not c.data.sentences,
+        "data.sentences=false",
+    ),
+    Need("eval.bptt", lambda c: not c.eval.carry_state, "eval.carry_state=false"),
+    Need(
+        "eval.streams",
+        lambda c: c.eval.carry_state and not c.eval.dynamic,
+        "eval.carry_state, and eval.dynamic=false",
+    ),
+    Need("eval.cache_theta eval.cache_lambda", lambda c: c.eval.cache_size, "eval.cache_size"),
+    Need(
+        "eval.dynamic_window eval.dynamic_rate eval.dynamic_decay",
+        lambda c: c.eval.dynamic,
+        "eval.dynamic",
+    ),
+    Need(
+        "generate.top_k generate.top_p", lambda c: c.generate.temperature, "a temperature above 0"
+    ),
+    _one_of("score.lm_weight score.length_bonus score.unknown_penalty", "score.format", "nbest"),
+]
+# The same, in some modes only.
+NEEDS_IN_MODES = [
+    (
+        {"eval"},
+        Need("bptt", lambda c: not (c.eval.carry_state or c.eval.bptt), "eval.carry_state=false"),
+    ),
+    (PREPARING, Need("encoding data.text_field", lambda c: c.data_root, "data_root")),
+    (
+        STEPS,
+        Need("model.init_scale model.forget_bias", _draws_weights, "new weights, not load_model's"),
+    ),
+]
+
+
+def _named(name: str, prefixes: Iterable[str]) -> list[str]:
+    return [prefix for prefix in prefixes if f"{name}.".startswith(f"{prefix}.")]
+
+
+def modes_of(name: str) -> frozenset[str]:
+    return MODES[max(_named(name, MODES), key=len)]
+
+
+def not_default(config: Config) -> list[str]:
+    values = flatten(config.model_dump())
+    return [name for name, field in FIELDS.items() if values[name] != field.default]
+
+
+def where(mode: str) -> str:
+    return "with --benchmark" if mode == "benchmark" else f"in --mode={mode}"
+
+
+def outside_mode(names: Iterable[str], mode: str) -> Iterator[str]:
+    """A note on the settings that `mode` does not read. A training run keeps its settings, so those
+    for using a model still act later."""
+    idle = [name for name in names if mode not in modes_of(name)]
+    kept = [name for name in idle if mode in TRAINING and modes_of(name) & USING]
+    if kept:
+        yield f"{', '.join(kept)}: no effect {where(mode)}, but kept with the run for later modes."
+    if lost := [name for name in idle if name not in kept]:
+        yield f"{', '.join(lost)}: no effect {where(mode)}."
+
+
+def unmet(names: Iterable[str], config: Config, mode: str) -> Iterator[str]:
+    """A note on each of the settings that `mode` reads, but that others leave idle."""
+    needs = NEEDS + [need for modes, need in NEEDS_IN_MODES if mode in modes]
+    left = [name for name in names if mode in modes_of(name)]
+    for need in needs:
+        idle = [name for name in left if _named(name, need.names.split())]
+        if idle and not need.met(config):
+            left = [name for name in left if name not in idle]
+            yield f"{', '.join(idle)}: no effect without {need.what}."

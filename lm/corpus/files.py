@@ -1,0 +1,59 @@
+"""One file of a corpus, wherever it lies."""
+
+import lzma
+import posixpath
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+import fsspec
+
+from lm.errors import UserError
+from lm.storage import explain
+
+DAMAGED = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+KALDI_FILES = ("wav.scp", "utt2spk", "spk2utt", "feats.scp", "segments")
+"""Beside one of these, a file named `text` holds a Kaldi or ESPnet data folder's transcripts."""
+
+
+@dataclass(frozen=True)
+class File:
+    filesystem: fsspec.AbstractFileSystem | None
+    """None for a URL on the web."""
+    path: str
+    name: str
+    """The path below the corpus's root."""
+    is_transcript: bool = False
+    """Each line begins with an utterance's id."""
+
+    @staticmethod
+    def at(filesystem: fsspec.AbstractFileSystem, path: str, name: str) -> "File":
+        folder, last = posixpath.split(path)
+        others = (posixpath.join(folder, each) for each in KALDI_FILES)
+        return File(filesystem, path, name, last == "text" and any(map(filesystem.exists, others)))
+
+    def open(self) -> IO[bytes]:
+        assert self.filesystem, "A file on the web is downloaded first."
+        file: IO[bytes] = self.filesystem.open(self.path, "rb")
+        return file
+
+
+@contextmanager
+def errors_named(name: str) -> Iterator[None]:
+    """Name the file in whatever its file system or decompressor raises."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except DAMAGED as error:
+        raise UserError(f"{name} is cut off or damaged ({error}). Fetch it again.") from None
+    except ImportError as error:
+        raise UserError(f"Reading {name} needs another package: {error}") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {explain(error)}") from None
+    except Exception as error:  # Each remote file system has errors of its own.
+        raise UserError(f"Cannot read {name}: {type(error).__name__}: {error}") from None

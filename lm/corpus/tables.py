@@ -1,0 +1,74 @@
+"""One column of a CSV or TSV file, as a spreadsheet or a script saved it."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from lm.errors import UserError
+
+DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
+TITLE_LINES = 20
+"""The header may come after this many other lines."""
+MAX_CELL = 2**31 - 1
+
+
+def _header(
+    lines: Iterable[str], name: str, field: str, delimiters: str
+) -> tuple[int, str, list[str]]:
+    """The number of its line, its delimiter, and its names in lower case."""
+    first = list(itertools.islice(lines, TITLE_LINES + 1))
+    for number, line in enumerate(first, 1):
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip().casefold() for cell in cells]
+            if names.count(field.casefold()) > 1:
+                raise UserError(f"{name} has several columns named '{field}'. Rename all but one.")
+            if field.casefold() in names:
+                return number, delimiter, names
+    start = next((line.strip()[:200] for line in first if line.strip()), "")
+    raise UserError(
+        f"{name} has no column '{field}': it begins {start!r}. Name the column with the text by "
+        "--data.text_field; the file needs a header line."
+    )
+
+
+def _is_quoted(lines: Iterable[str]) -> bool:
+    """Spreadsheets quote a TSV file's cells as CSV does, but in most data sets a quotation mark is
+    plain text. Read as quoted, those break the rules or run on into another cell."""
+    try:
+        rows = csv.reader(lines, delimiter="\t", strict=True)
+        return not any("\t" in cell and "\n" in cell for row in rows for cell in row)
+    except csv.Error:
+        return False
+
+
+def column(
+    lines: Callable[[], Iterator[str]], name: str, field: str, suffix: str
+) -> Iterator[tuple[str, str]]:
+    """Each row's place and its cell. `lines()` reads the file from its start, with line ends."""
+    csv.field_size_limit(MAX_CELL)
+    above, delimiter, names = _header(lines(), name, field, DELIMITERS[suffix])
+    index = names.index(field.casefold())
+
+    def body() -> Iterator[str]:
+        return itertools.islice(lines(), above, None)
+
+    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t"}
+    if delimiter == "\t" and not _is_quoted(body()):
+        options["quoting"] = csv.QUOTE_NONE
+    rows, place = csv.reader(body(), strict=True, **options), f"{name}, line {above + 1}"
+    try:
+        for row in rows:
+            if any(cell.strip() for cell in row):
+                if len(row) <= index or any(cell.strip() for cell in row[len(names) :]):
+                    raise UserError(
+                        f"{place} has {len(row)} cells, and the header has {len(names)}. A text that "
+                        f"holds {delimiter!r} must be in double quotes."
+                    )
+                yield place, row[index]
+            place = f"{name}, line {above + rows.line_num + 1}"
+    except csv.Error as error:
+        raise UserError(
+            f"{place}: a quotation mark is out of place ({error}). Within quotes, double it."
+        ) from None

@@ -1,0 +1,41 @@
+"""A run's curves for TensorBoard. They repeat metrics.jsonl, so a failure here never ends a run."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from lm.console import warn
+from lm.storage import explain
+
+
+class Board:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """TensorBoard drops what earlier starts wrote from `first_step` on."""
+        name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
+        self._path: Path | None = folder / name
+        start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        # It takes a folder's first START for the run's beginning, and not every folder has one.
+        self._append(Event(file_version="brain.Event:2"), start, start)
+
+    def _append(self, *events: Event) -> None:
+        if not self._path:
+            return
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                for event in events:
+                    event.wall_time = time.time()
+                    RecordWriter(file).write(event.SerializeToString())
+        except OSError as error:
+            warn(f"Writing for TensorBoard has stopped: {explain(error)}")
+            self._path = None
+
+    def write(self, step: int, scalars: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self._append(Event(step=step, summary=Summary(value=values)))

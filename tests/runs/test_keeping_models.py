@@ -1,0 +1,198 @@
+"""Nothing destroys a model, and a failure is named truly."""
+
+import errno
+import os
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+import lm
+from lm.config.merge import for_fine_tuning
+from lm.evaluation.evaluator import Evaluator
+from lm.export.formats import FORMATS
+from lm.runs.folder import RunFolder
+from lm.runtime import tf
+from lm.training.trainer import Trainer
+from tests.support import RUN, contents, metrics, write_corpus
+
+
+def best_step(run):
+    return RunFolder(run).read_model(best=True).progress["step"]
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def test_a_start_without_step_checkpoints_keeps_a_better_best(trained, tiny, command):
+    for path in trained.glob("checkpoints/step-*"):
+        path.unlink()
+    flags = [tiny, f"--logdir={trained}", "--mode=train_eval", "--max_steps=5"]
+    assert "already holds a run" in command(*flags, code=2).err
+    flags.append("--continue_learning=auto")
+    assert "model.layers was" in command(*flags, "--model.layers=8", code=2).err
+    assert "best.npz is kept" in command(*flags).err and best_step(trained) == 200
+    # The checkpoint of step 5 knows of no such best. Nor can losses on other text be compared.
+    err = command(*flags, "--max_steps=6", "--data.max_valid_tokens=100").err
+    assert "validated again" in err and best_step(trained) == 200
+
+
+def test_a_failed_start_does_not_block_its_command_and_a_failed_validation_loses_no_step(
+    tiny, tmp_path, command, monkeypatch
+):
+    flags = [tiny, f"--logdir={tmp_path}", "--mode=train_eval", "--max_steps=3"]
+    out_of_memory = raising(tf.errors.ResourceExhaustedError(None, None, "OOM"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", out_of_memory)
+        command(*flags, code=2)
+    monkeypatch.setattr(Evaluator, "evaluate", out_of_memory)
+    assert "Saved at step 3" in command(*flags, code=2).err
+    assert list(RunFolder(tmp_path).checkpoints.steps()) == [3]
+
+
+@pytest.mark.slow
+def test_training_goes_on_when_its_reader_has_gone(tiny, tmp_path):
+    words = [*RUN, tiny, f"--logdir={tmp_path}"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.readline()
+        process.stdout.close()
+    assert process.returncode == 141 and list(RunFolder(tmp_path).checkpoints.steps()) == [30]
+
+
+def test_an_export_folder_always_holds_one_whole_export(trained, command, monkeypatch, tmp_path):
+    flags, folder = [f"--logdir={trained}", "--mode=export"], trained / "export"
+    command(*flags, "--export.formats=savedmodel")
+    (folder / "model.onnx").write_text("of the earlier export")
+    (folder / "notes.txt").write_text("the user's")
+    before = contents(folder)
+    full = tf.errors.ResourceExhaustedError(None, None, "No space left on device")
+    for error, code, cause in [(KeyboardInterrupt(), 130, ""), (full, 2, "No space left")]:
+        with monkeypatch.context() as patch:
+            patch.setitem(
+                FORMATS, "onnx", FORMATS["onnx"]._replace(write=raising(error), modules=())
+            )
+            assert cause in command(*flags, "--export.formats=savedmodel,onnx", code=code).err
+        assert contents(folder) == before
+    assert (
+        "Removed from the earlier export: model.onnx"
+        in command(*flags, "--export.formats=savedmodel").err
+    )
+    assert sorted(os.listdir(folder)) == [
+        "export.json",
+        "notes.txt",
+        "savedmodel",
+        "tokenizer.json",
+    ]
+
+    before = contents(trained)
+    assert (
+        "would be replaced" in command(*flags, f"--export.folder={trained / 'corpus'}", code=2).err
+    )
+    target = f"--infer_output_file={trained / 'checkpoints/best.npz'}"
+    assert "would replace" in command(flags[0], "--mode=infer", target, code=2).err
+    assert contents(trained) == before
+
+
+def test_fine_tuning_starts_gently_and_must_beat_step_0(trained, command, tmp_path):
+    other = write_corpus(tmp_path / "other", seed=1)
+    flags = [
+        f"--load_model={trained}",
+        f"--data_root={other}",
+        "--device=cpu",
+        "--mode=train_eval",
+        "--max_steps=20",
+    ]
+    command(*flags, f"--logdir={tmp_path / 'gentle'}")
+    first, last = metrics(tmp_path / "gentle", "valid")
+    assert (first["step"], metrics(tmp_path / "gentle", "train")[0]["learning_rate"]) == (
+        0,
+        0.02 / 16,
+    )
+    assert last["loss"] < first["loss"]
+    err = command(*flags, f"--logdir={tmp_path / 'rough'}", "--optimizer.learning_rate=1").err
+    assert "made the model worse" in err and best_step(tmp_path / "rough") == 0
+
+
+def test_fine_tuning_scales_the_schedules_floor_with_the_rate():
+    source = lm.load_config("lstm-wkt2-cpu")
+    for changes, rate in [({}, 5e-4), ({"optimizer.learning_rate": "1e-3"}, 1e-3)]:
+        config = for_fine_tuning(source, changes)
+        assert (config.optimizer.learning_rate, config.schedule.min_lr) == pytest.approx(
+            (rate, rate * 3 / 8)
+        )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_python_function_saves_and_then_passes_a_signal_on(number, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "step", lambda *_: signal.raise_signal(number))
+    before = signal.signal(number, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            lm.train(lm.load_config(tiny.partition("=")[2], {"logdir": tmp_path}))
+    finally:
+        signal.signal(number, before)
+    assert list(RunFolder(tmp_path).checkpoints.steps()) == [1]
+
+
+@pytest.mark.parametrize(
+    ("number", "advice"),
+    [
+        (errno.ENOSPC, "Free some space"),
+        (errno.EROFS, "can be written to"),
+        (errno.EACCES, "permissions"),
+    ],
+)
+def test_a_failed_write_gets_the_advice_that_fits(
+    number, advice, tiny, tmp_path, command, monkeypatch
+):
+    monkeypatch.setattr(Trainer, "step", lambda *_: None)
+    monkeypatch.setattr(np, "savez", raising(OSError(number, os.strerror(number))))
+    err = command(tiny, f"--logdir={tmp_path}", code=2).err
+    assert os.strerror(number) in err and advice in err
+    assert ("Free some space" in err) == (number == errno.ENOSPC) and "device memory" not in err
+
+
+def test_tensorboard_drops_abandoned_steps_and_its_failure_ends_no_run(
+    tiny, tmp_path, command, monkeypatch
+):
+    monkeypatch.setattr(Trainer, "step", lambda *_: None)
+    flags = [tiny, f"--logdir={tmp_path}", "--continue_learning=auto", "--save_checkpoint_steps=10"]
+    command(*flags, "--max_steps=40")
+    for step in (30, 40):
+        (tmp_path / f"checkpoints/step-{step:08}.npz").unlink()
+    command(*flags, "--max_steps=25")
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in events.Tensors("train/loss")] == [10, 20, 25]
+
+    (tmp_path / "tensorboard").rename(tmp_path / "moved")
+    (tmp_path / "tensorboard").write_text("in the way")
+    done = command(*flags)
+    assert done.err.count("Writing for TensorBoard has stopped") == 1 and done.result["step"] == 30
+
+
+def test_a_resume_after_plateaus_and_an_early_stop(tiny, tmp_path, command):
+    flags = [
+        tiny,
+        f"--logdir={tmp_path}",
+        "--mode=train_eval",
+        "--continue_learning=auto",
+        "--eval_steps=5",
+    ]
+    flags += [
+        "--data.max_train_tokens=120",
+        "--schedule.plateau_patience=1",
+        "--print_loss_steps=1",
+    ]
+    stopped = command(*flags, "--max_steps=500", "--schedule.stop_patience=2").result
+    assert stopped["stopped"] == "early_stopping"
+    again = command(*flags, "--max_steps=900", "--schedule.stop_patience=2")
+    assert again.result == stopped and "raise --schedule.stop_patience" in again.err
+    assert "of the schedule's" in again.err
+    command(*flags, f"--max_steps={stopped['step'] + 1}", "--optimizer.learning_rate=0.005")
+    assert metrics(tmp_path, "train")[-1]["learning_rate"] == 0.005

@@ -1,0 +1,218 @@
+"""Pieces and words, over an engine that is a table of bigrams and so needs no training."""
+
+import collections
+import io
+import json
+import math
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lm
+from lm.corpus.prepare import prepare
+from lm.inference import score_formats
+from lm.inference.engine import Scores
+from lm.inference.scoring import LineScorer
+from lm.openseq2seq.processed import REPLACEMENTS
+from lm.text import pieces
+from lm.text.words import word_of_each_token
+
+WORDS = ["and", "the", "said", "Alice", "Mock Turtle", "Queen", "went", "don 't", "x-ray"]
+
+
+class Bigrams:
+    state_size = 1
+
+    def __init__(self, corpus):
+        ids, self.eos = corpus.ids("train").astype(int), corpus.tokenizer.eos
+        counts = np.full([len(corpus.tokenizer)] * 2, 1e-6)
+        np.add.at(counts, (ids[:-1], ids[1:]), 1)
+        self.table = np.log(counts / counts.sum(1, keepdims=True)).astype(np.float32)
+
+    def read(self, ids, state):
+        return state
+
+    def step(self, ids, state):
+        return self.table[ids], state
+
+    def score(self, ids, segments, entropy):
+        return Scores(
+            self.table[np.append(np.int32(self.eos), ids[:-1]), ids], np.ones(len(ids), "f4")
+        )
+
+
+def corpus_of(text, folder, foreign=None, **tokenizer):
+    (folder / "text").write_text(text)
+    if foreign is not None:
+        model = io.BytesIO()
+        options = {"vocab_size": 60, "hard_vocab_limit": False, "minloglevel": 2, **foreign}
+        sentencepiece.SentencePieceTrainer.train(
+            input=folder / "text", model_writer=model, **options
+        )
+        (folder / "model").write_bytes(model.getvalue())
+        tokenizer["model"] = str(folder / "model")
+    return prepare(
+        lm.Config(data_root=folder / "text", tokenizer={"kind": "sentencepiece", **tokenizer})
+    )
+
+
+def sentences(end="\n"):
+    chance = random.Random(0)
+    return "".join(" ".join(chance.choices(WORDS, k=6)) + end for _ in range(400))
+
+
+KINDS = {
+    "word": {"kind": "word"},
+    "rewritten": {"kind": "word", "replacements": REPLACEMENTS},
+    "char": {"kind": "char"},
+    "unigram": {},
+    "bpe, rewritten": {"algorithm": "bpe", "vocab_size": 320, "replacements": REPLACEMENTS},
+    "foreign": {"foreign": {}},
+    "spaces as suffixes": {"foreign": {"treat_whitespace_as_suffix": True}},
+    "across spaces": {"foreign": {"split_by_whitespace": False}},
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def corpus(request, tmp_path_factory):
+    return corpus_of(sentences(), tmp_path_factory.mktemp("pieces"), **KINDS[request.param])
+
+
+def model_of(corpus):
+    return lm.LanguageModel(lm.Config(), corpus.tokenizer, Bigrams(corpus))
+
+
+def table(corpus, line):
+    scores = LineScorer(corpus.tokenizer, Bigrams(corpus))([line], entropy=True)
+    return [row[:-1].split("\t") for row in score_formats.as_table(scores, corpus.tokenizer)][1:]
+
+
+ODD = [
+    *WORDS,
+    " ",
+    " ",
+    "\u00a0",
+    "\t",
+    "\u2028",
+    "\u3000",
+    "\u2581",
+    "\u200b",
+    "e\u0301",
+    "\ufb01",
+    "<eos>",
+    "=",
+    "@-@",
+]
+LINES = st.lists(
+    st.sampled_from(ODD)
+    | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n"), max_size=3)
+).map("".join)
+
+
+@given(LINES)
+def test_the_table_has_a_row_for_each_word_and_they_sum_to_the_score(corpus, line):
+    rows = table(corpus, line)
+    assert [row[2].replace("\\", "") for row in rows] == [
+        *(x.replace("\\", "") for x in line.split()),
+        "<eos>",
+    ]
+    bits = -model_of(corpus).score(line).log_prob / math.log(2)
+    assert sum(float(row[3]) for row in rows) == pytest.approx(bits, abs=1e-4 * len(rows))
+    assert not any(row[2].startswith(tuple('=+-@"')) for row in rows)
+
+
+def test_each_token_goes_with_the_word_that_it_spells(corpus):
+    line, tokenizer = "Alice\u00a0said  the x-ray\twent", corpus.tokenizer
+    spelt = collections.defaultdict(list)
+    for token, word in zip(
+        tokenizer.split(line + "\n"), word_of_each_token(tokenizer, line), strict=True
+    ):
+        spelt[word].append(token)
+    found = ["".join(tokenizer.join(tokens).split()) for tokens in spelt.values()]
+    if not any(
+        "\u2581" in token.strip("\u2581") for token in tokenizer.tokens
+    ):  # No piece spans words.
+        assert found == [*line.split(), ""]
+    assert list(spelt) == sorted(spelt) and spelt[5] == ["<eos>"]
+
+
+@pytest.mark.parametrize("prompt", ["and the Mock", "and the Mock "])
+def test_a_prompts_last_space_does_not_change_the_next_word(corpus, prompt):
+    model = model_of(corpus)
+    if corpus.tokenizer.kind != "char" and "Mock\u2581Turtle" not in " ".join(model.vocabulary):
+        assert model.generate(prompt, temperature=0, max_tokens=8).startswith("and the Mock Turtle")
+    assert model.generate("Ali ", max_tokens=3).startswith(("Ali ", "Ali\n"))
+    assert model.next_token_probs(prompt).sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_space_at_a_lines_end_costs_nothing_unless_the_corpus_had_them(corpus, tmp_path):
+    plain, spaced = model_of(corpus).score(["and the Queen", "and the Queen "])
+    assert (spaced.log_prob, spaced.text) == (plain.log_prob, "and the Queen ")
+    plain, spaced = model_of(corpus_of(sentences(" \n"), tmp_path)).score(
+        ["and the Queen", "and the Queen "]
+    )
+    assert spaced.log_prob > plain.log_prob + 5
+
+
+def test_a_model_of_text_without_spaces_keeps_one(tmp_path):
+    chance = random.Random(0)
+    text = "".join("".join(chance.choices("一丁七万丈三", k=9)) + "\n" for _ in range(300))
+    tokenizer = corpus_of(text, tmp_path).tokenizer
+    assert [tokenizer.decode(tokenizer.encode(x)) for x in ("一 丁", "一\u2581丁")] == [
+        "一 丁",
+        "一\u2581丁",
+    ]
+    assert word_of_each_token(tokenizer, "一 丁").tolist() == [0, 1, 1, 2]
+    # Stored models may lack the piece, and keep their tokens.
+    lossless = {"normalization_rule_name": "identity", "add_dummy_prefix": False}
+    tokenizer = corpus_of(
+        text, tmp_path, {"byte_fallback": True, "vocab_size": 300, **lossless}
+    ).tokenizer
+    assert (len(tokenizer.encode("一 丁")), tokenizer.decode(tokenizer.encode("一 丁"))) == (
+        5,
+        "一 丁",
+    )
+
+
+def test_a_rare_letter_gets_a_piece(tmp_path):
+    assert "Z" in corpus_of("ZOO\n" + sentences().upper(), tmp_path).tokenizer.tokens
+
+
+def test_a_long_line_is_cut_into_the_same_tokens_and_scored_in_little_memory(corpus, monkeypatch):
+    line = sentences(" ").strip() * 3
+    expected, owners = (
+        corpus.tokenizer.split(line + "\n"),
+        word_of_each_token(corpus.tokenizer, line),
+    )
+    monkeypatch.setattr(pieces, "RUN_CHARACTERS", 2000)
+    monkeypatch.setattr(score_formats, "PIECE_TOKENS", 100)
+    scorer = LineScorer(corpus.tokenizer, Bigrams(corpus))
+    found = json.loads("".join(score_formats.as_json(scorer([line]))))
+    if not any("\u2581" in token.strip("\u2581") for token in corpus.tokenizer.tokens):
+        assert [each["token"] for each in found["tokens"]] == expected
+        assert np.array_equal(word_of_each_token(corpus.tokenizer, line), owners)
+    tracemalloc.start()
+    collections.deque(score_formats.as_json(scorer([line])), 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 80 * len(expected)
+
+
+@pytest.mark.parametrize(("kind", "how"), [("word", "unknown"), ("sentencepiece", "single bytes")])
+def test_text_in_another_case_gets_a_warning(kind, how, tmp_path, capsys):
+    corpus = corpus_of(sentences().upper(), tmp_path, kind=kind)
+    for use in (
+        lm.LanguageModel.score,
+        lm.LanguageModel.generate,
+        lm.LanguageModel.next_token_probs,
+    ):
+        use(model_of(corpus), "AND THE QUEEN")
+        assert "Warning" not in capsys.readouterr().err
+        use(model_of(corpus), "and the queen")
+        err = capsys.readouterr().err
+        assert how in err and "in upper case" in err and "%" in err
