@@ -126,6 +126,8 @@ def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[C
     given, in_file = _from_file(file, changes, mode) if file else (merge.top_level(changes), set())
     run = _own_folder(given.logdir or "", given)
     config = merge.for_use(run.config, given, in_file)
+    if overruled := merge.overruled(run.config, given, in_file - changes.keys()):
+        note(f"{', '.join(overruled)}: no effect from a config file, as the run's own are used.")
     if old_run.is_old(Path(given.logdir or "")) and not config.export.folder:
         config = override(
             config, {"export.folder": f"{Path(str(given.logdir)).resolve().name}-export"}

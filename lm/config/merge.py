@@ -67,3 +67,12 @@ def for_use(stored: Config, from_file: Config, in_file: Collection[str]) -> Conf
     return override(
         stored, {name: values[name] for name in in_file if name.startswith(USE_SETTINGS)}
     )
+
+
+def overruled(stored: Config, from_file: Config, in_file: Collection[str]) -> list[str]:
+    """Where a file describes another model than the trained one."""
+    ours, theirs = (flatten(each.model_dump()) for each in (stored, from_file))
+    described = (
+        name for name in in_file if name.startswith(("model.", "tokenizer.", "data.sentences"))
+    )
+    return sorted(name for name in described if ours[name] != theirs[name])

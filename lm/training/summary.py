@@ -1,5 +1,7 @@
 """What is about to run, said once at the start."""
 
+import re
+
 from lm.console import say
 from lm.distribute import devices
 from lm.optim import loss_scale
@@ -25,6 +27,13 @@ def announce(trainer: Trainer) -> None:
     notes = [spec.layout.note]
     if model.residual and not any(layer.residual for layer in spec.layers):
         notes.append("model.residual has no effect: no layer's output is as wide as its input.")
+    reached = (
+        re.match(config.optimizer.l2_variables, x.name) for x in spec.params.values() if x.is_matrix
+    )
+    if config.optimizer.l2 and not any(reached):
+        notes.append(
+            "optimizer.l2 has no effect: optimizer.l2_variables matches no matrix or table."
+        )
     lines = {
         "Devices": ", ".join(map(devices.describe, replicas.devices)),
         "Replicas": backend,

@@ -109,6 +109,13 @@ def test_what_other_settings_leave_idle_changes_nothing(text_folder, command):
     plain, changed = command(*flags), command(*flags, *map(flag, idle.split()))
     assert (noted(plain.err), noted(changed.err)) == (set(), set(idle.split()))
     assert changed.result["loss"] == plain.result["loss"]
+    more = [
+        "--optimizer.l2=1",
+        "--optimizer.l2_variables=x",
+        "--model.residual",
+        "--model.layers=9",
+    ]
+    assert re.search("residual has no effect.*l2 has no effect", command(*flags, *more).err)
 
 
 def test_flags_and_sources_that_leave_something_idle(trained, text_folder, command, tmp_path):
@@ -133,6 +140,9 @@ def test_flags_and_sources_that_leave_something_idle(trained, text_folder, comma
         "--mode=eval", f"--logdir={trained}", text, "--split=test", "--eval.cache_theta=1"
     ).err
     assert noted(err) == {"split", "eval.cache_theta"}
+    assert "model.layers" in noted(
+        command("--mode=infer", f"--logdir={trained}", "--config_file=lstm-phone").err
+    )
 
 
 @pytest.mark.parametrize(
