@@ -22,6 +22,7 @@ from lm.openseq2seq import config as old_config
 from lm.openseq2seq import processed as old_processed
 from lm.openseq2seq import run as old_run
 from lm.runs.folder import RunFolder
+from lm.spec.params import HostParams
 from lm.text import coverage
 from lm.text.tokenizer import Tokenizer
 from lm.training.options import Options
@@ -135,11 +136,9 @@ def trained_run(file: str | Path | None, changes: Changes, mode: str) -> tuple[C
     return override(config, {k: v for k, v in changes.items() if k in FIELDS or not file}), run
 
 
-def engine(config: Config, run: RunFolder) -> Engine:
-    tokenizer, weights = (
-        run.corpus.tokenizer,
-        run.read_model(config.restore_best_checkpoint).weights,
-    )
+def engine(config: Config, run: RunFolder, weights: HostParams | None = None) -> Engine:
+    tokenizer = run.corpus.tokenizer
+    weights = weights or run.read_model(config.restore_best_checkpoint).weights
     from lm.distribute import devices
     from lm.engines.tensorflow import TensorFlowEngine
 

@@ -15,14 +15,14 @@ from lm.errors import UserError
 from lm.openseq2seq.keys import TOP_LEVEL
 from lm.places import SHIPPED_CONFIGS
 
-Mode = Literal["prepare", "train", "train_eval", "eval", "infer", "score", "export"]
+Mode = Literal["prepare", "train", "train_eval", "eval", "infer", "score", "rescore", "export"]
 
 
 class Flags(Group):
     config_file: str | None = None
     """A config file, ours or OpenSeq2Seq's, or a shipped config's name"""
     mode: Mode = "train"
-    """The last four work from --logdir alone"""
+    """The last five work from --logdir alone"""
     continue_learning: bool | Literal["auto"] = False
     """Resume the run in logdir; auto also starts it if there is none"""
     no_dir_check: bool = False
@@ -32,7 +32,12 @@ class Flags(Group):
     split: Literal["valid", "test"] = "valid"
     """What eval reads"""
     input: str | None = None
-    """A file for eval or score, or of prompts for infer; - is stdin, which score reads by default"""
+    """A file for eval or score, or of prompts for infer; - is stdin, which score reads by default.
+    For rescore, the n-best lists: ESPnet's or Kaldi's folder, or JSON Lines"""
+    references: str | None = None
+    """For rescore: a file with a line `ID words` for each utterance, to measure error rates"""
+    tune: bool = False
+    """For rescore: find the weights with the fewest errors, and keep them in the run folder"""
     prompt: str | None = None
     """A text for infer to continue"""
     infer_output_file: str | None = None
@@ -67,7 +72,8 @@ FLAG_MODES: dict[str, frozenset[str]] = {
     for names, modes in [
         ("continue_learning no_dir_check enable_logs profile_steps", effects.TRAINING),
         ("split", {"eval"}),
-        ("input", {"eval", "infer", "score"}),
+        ("input", {"eval", "infer", "score", "rescore"}),
+        ("references tune", {"rescore"}),
         ("prompt infer_output_file", {"infer"}),
         ("bench_steps bench_start", {"benchmark"}),
         ("use_xla_jit debug_port", set()),

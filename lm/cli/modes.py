@@ -11,7 +11,8 @@ from fsspec.implementations.local import LocalFileSystem
 from lm import resolve
 from lm.cli.arguments import Flags
 from lm.cli.notes import say_what_is_idle
-from lm.config import Config, files
+from lm.cli.rescore import rescore
+from lm.config import Config, effects, files
 from lm.console import say
 from lm.corpus import reading
 from lm.corpus.files import File, errors_named
@@ -135,7 +136,7 @@ USES = {"eval": _evaluate, "infer": _infer, "score": _score, "export": _export}
 
 
 def run(flags: Flags, changes: dict[str, str]) -> int:
-    if flags.mode in USES and not (flags.benchmark or flags.print_config):
+    if flags.mode in effects.USING and not (flags.benchmark or flags.print_config):
         config, folder = resolve.trained_run(flags.config_file, changes, flags.mode)
         # An OpenSeq2Seq run's vocabulary is in its processed_data_folder.
         read = (
@@ -144,7 +145,10 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
             else []
         )
         say_what_is_idle(flags, [name for name in changes if name not in read], config)
-        USES[flags.mode](flags, config, folder)
+        if flags.mode == "rescore":
+            rescore(flags, config, folder, changes)
+        else:
+            USES[flags.mode](flags, config, folder)
         return 0
     config = resolve.training_config(
         flags.config_file, changes, "print" if flags.print_config else flags.mode

@@ -10,8 +10,8 @@ TRAINING = frozenset({"train", "train_eval"})
 STEPS = TRAINING | {"benchmark"}
 PREPARING = STEPS | {"prepare"}
 VALIDATING = frozenset({"train_eval", "eval"})
-USING = frozenset({"eval", "infer", "score", "export"})
-ON_DEVICES = STEPS | {"eval", "infer", "score"}
+USING = frozenset({"eval", "infer", "score", "rescore", "export"})
+ON_DEVICES = STEPS | {"eval", "infer", "score", "rescore"}
 
 # The modes that read a setting, by its name or its group's. The longest match counts.
 MODES: dict[str, frozenset[str]] = {
@@ -20,9 +20,10 @@ MODES: dict[str, frozenset[str]] = {
         ("logdir", TRAINING | USING),
         ("data_root processed_data_folder load_model keep_tokenizer tokenizer", PREPARING),
         ("data.train data.valid data.test", PREPARING),
-        ("encoding data.text_field", PREPARING | ON_DEVICES),
+        ("encoding", PREPARING | ON_DEVICES),
+        ("data.text_field", PREPARING | {"eval", "infer", "score"}),
         ("device gpu_ids", ON_DEVICES),
-        ("use_cudnn", STEPS | {"eval", "score"}),
+        ("use_cudnn", STEPS | {"eval", "score", "rescore"}),
         ("num_gpus use_horovod cluster.timeout cluster.reduction", STEPS | {"eval"}),
         (
             "batch_size_per_gpu iter_size max_steps num_epochs dtype loss_scaling max_grad_norm",
@@ -39,10 +40,12 @@ MODES: dict[str, frozenset[str]] = {
         ("data.sentences", STEPS | {"eval", "infer"}),
         ("model restore_best_checkpoint", STEPS | USING),
         ("data.max_valid_tokens eval.carry_state eval.bptt eval.streams", VALIDATING),
-        ("eval_batch_size_per_gpu", VALIDATING | {"score"}),
+        ("eval_batch_size_per_gpu", VALIDATING | {"score", "rescore"}),
         ("eval", {"eval"}),
         ("generate", {"infer"}),
-        ("score", {"score"}),
+        ("score", {"score", "rescore"}),
+        ("score.format", {"score"}),
+        ("score.graph_weight", {"rescore"}),
         ("export", {"export"}),
     ]
     for name in names.split()
@@ -168,10 +171,15 @@ NEEDS = [
     Need(
         "generate.top_k generate.top_p", lambda c: c.generate.temperature, "a temperature above 0"
     ),
-    _one_of("score.lm_weight score.length_bonus score.unknown_penalty", "score.format", "nbest"),
 ]
 # The same, in some modes only.
 NEEDS_IN_MODES = [
+    (
+        {"score"},
+        _one_of(
+            "score.lm_weight score.length_bonus score.unknown_penalty", "score.format", "nbest"
+        ),
+    ),
     (
         {"eval"},
         Need("bptt", lambda c: not (c.eval.carry_state or c.eval.bptt), "eval.carry_state=false"),

@@ -359,11 +359,13 @@ class Score(Group):
     format: Literal["json", "table", "nbest"] = "json"
     """JSON for each line, a surprisal table, or n-best rescoring of JSON Lines"""
     lm_weight: float = 1.0
-    """nbest: the weight of the model's log-probability"""
+    """nbest, rescore: the weight of the model's log-probability. rescore has defaults of its own"""
     length_bonus: float = 0.0
-    """nbest: added for each word"""
+    """nbest, rescore: added for each word"""
     unknown_penalty: float = 0.0
-    """nbest: taken off for each unknown token"""
+    """nbest, rescore: taken off for each unknown token"""
+    graph_weight: float = 1.0
+    """rescore: the weight of the recogniser's own language model, in Kaldi's lists"""
 
 
 ExportFormat = Literal["savedmodel", "litert", "litert_int8", "onnx"]

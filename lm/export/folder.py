@@ -10,11 +10,18 @@ from pathlib import Path
 from lm.console import say
 from lm.errors import UserError
 from lm.export.formats import FORMATS
+from lm.rescoring import stored
 from lm.storage import PARTIAL
 from lm.text.tokenizer import PIECE_MODEL
 
 MANIFEST = "export.json"
-NAMES = (*(each.file for each in FORMATS.values()), "tokenizer.json", PIECE_MODEL, MANIFEST)
+NAMES = (
+    *(each.file for each in FORMATS.values()),
+    "tokenizer.json",
+    PIECE_MODEL,
+    stored.NAME,
+    MANIFEST,
+)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from lm.export.formats import FORMATS, Step
 from lm.inference.engine import Engine
 from lm.model import decoding
 from lm.model.types import Params
+from lm.rescoring import stored
 from lm.runs.folder import RunFolder
 from lm.runtime import tf
 from lm.spec.model import ModelSpec
@@ -118,6 +119,8 @@ def export(config: Config, run: RunFolder) -> dict[str, Any]:
             size = sum(file.stat().st_size for file in [draft, *draft.rglob("*")] if file.is_file())
             results[name] = {"path": str(folder / draft.name), "bytes": size, **check}
         tokenizer.save(work)
+        if tuned := stored.load(run.path, progress["step"]):
+            stored.save(work, tuned, progress["step"])
         facts = {
             "step": progress["step"],
             "vocab_size": len(tokenizer),

@@ -1,0 +1,1 @@
+"""--mode=rescore: choose among a recogniser's hypotheses, and measure and tune that choice."""
