@@ -90,7 +90,7 @@ NEEDS = [
         lambda c: not (c.tokenizer.vocabulary or c.tokenizer.model),
         "a vocabulary that is learnt here, and not given in a file",
     ),
-    Need("use_cudnn cluster.reduction", lambda c: c.device != "cpu", "a GPU"),
+    _one_of("use_cudnn cluster.reduction", "device", "auto", "gpu"),
     Need("num_gpus cluster.reduction", lambda c: not c.use_horovod, "use_horovod=false"),
     _one_of("model.num_sampled model.sampling_power", "model.softmax", "sampled"),
     _one_of("model.cutoffs model.cluster_shrink", "model.softmax", "adaptive"),
