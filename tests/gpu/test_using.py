@@ -63,6 +63,7 @@ def test_scoring_generation_and_export(trained, command, real, counts, tmp_path)
     assert command(*run, "--mode=score", lines, "--score.format=table").out.count("\n") == 9
     best = command(*run, "--mode=score", "--score.format=nbest", f"--input={tmp_path / 'nbest'}")
     assert best.result["text"] == "w0 w3"
+    assert command(*run, "--mode=rescore", f"--input={tmp_path / 'nbest'}").out == "1 w0 w3\n"
     assert command(*run, "--mode=infer", "--prompt=w0 w3").out.startswith("w0 w3")
     assert real or ((counts() - before)["products"] > 0 and (counts() - before)["tf32_calls"] == 0)
     # An export is made and checked on the CPU, so its values are right even beside null GPUs.
