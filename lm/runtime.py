@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-__all__ = ["exact_float32", "quiet", "tf", "use_up_notices"]
+__all__ = ["cause_of", "exact_float32", "quiet", "tf", "use_up_notices"]
 
 # oneDNN doubles the rate of large products, and TensorFlow leaves it off on many CPUs.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -85,3 +85,8 @@ def exact_float32() -> Iterator[None]:
     finally:
         with _tf32_lock:
             tf.config.experimental.enable_tensor_float_32_execution(_tf32_before.pop())
+
+
+def cause_of(error: tf.errors.OpError) -> str:
+    """The end of TensorFlow's long message, where it names the cause, on one line."""
+    return " ".join(error.message.split())[-300:]

@@ -159,6 +159,17 @@ def slurm_environments(size, address="127.0.0.1", nodes=1):
 
 
 @contextlib.contextmanager
+def serve(answering):
+    class Handler(answering):
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
 def web_server(folder, cut_off=False):
     class Handler(SimpleHTTPRequestHandler):
         def __init__(self, *arguments):
@@ -174,10 +185,4 @@ def web_server(folder, cut_off=False):
             content = source.read()
             target.write(content[: len(content) // 2] if cut_off else content)
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    return serve(Handler)

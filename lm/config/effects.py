@@ -65,7 +65,7 @@ def _one_of(names: str, setting: str, *values: str) -> Need:
     return Need(names, met, f"{setting}={' or '.join(values)}")
 
 
-def _scaled(config: Config) -> bool:
+def scales_loss(config: Config) -> bool:
     return config.dtype == "mixed" or config.cluster.wire_dtype == "float16"
 
 
@@ -139,7 +139,7 @@ NEEDS = [
     Need(
         "loss_scaling loss_scale.initial loss_scale.minimum loss_scale.maximum loss_scale.factor "
         "loss_scale.window loss_scale.log_max loss_scale.beta1 loss_scale.beta2 loss_scale.deviations",
-        _scaled,
+        scales_loss,
         "dtype=mixed or cluster.wire_dtype=float16",
     ),
     _one_of(

@@ -12,7 +12,7 @@ from lm.distribute.mirrored import Mirrored, MultiWorker
 from lm.distribute.replicas import Replicas
 from lm.distribute.watchdog import Watchdog
 from lm.errors import PeerLost, UserError
-from lm.runtime import tf
+from lm.runtime import cause_of, tf
 
 CONNECTION_ERRORS = (
     tf.errors.UnknownError,
@@ -28,10 +28,6 @@ OUT_OF_MEMORY = (
     "batch), --bptt, --model.num_sampled or --eval_batch_size_per_gpu, or use --dtype=mixed."
 )
 CONTINUE = "Run the same command with --continue_learning to go on from the last checkpoint."
-
-
-def _cause(error: tf.errors.OpError) -> str:
-    return " ".join(error.message.split())[-300:]
 
 
 def _backend(config: Config) -> Replicas:
@@ -75,7 +71,7 @@ def start(config: Config) -> Iterator[Replicas]:
             if replicas.count > 1:
                 _first_all_reduce(replicas)
         except CONNECTION_ERRORS as error:
-            raise PeerLost(f"{stuck} ({_cause(error)})") from None
+            raise PeerLost(f"{stuck} ({cause_of(error)})") from None
     with ExitStack() as stack:
         stack.callback(console.mute, False)
         who = f"Rank {replicas.rank} of {replicas.processes}"
@@ -100,5 +96,5 @@ def start(config: Config) -> Iterator[Replicas]:
             if replicas.processes == 1:
                 raise
             raise PeerLost(
-                f"{who} lost contact with another rank. {CONTINUE} ({_cause(error)})"
+                f"{who} lost contact with another rank. {CONTINUE} ({cause_of(error)})"
             ) from None

@@ -19,7 +19,7 @@ from lm.model import decoding
 from lm.model.types import Params
 from lm.rescoring import stored
 from lm.runs.folder import RunFolder
-from lm.runtime import tf
+from lm.runtime import cause_of, tf
 from lm.spec.model import ModelSpec
 from lm.spec.params import HostParams
 from lm.storage import write_json
@@ -102,10 +102,8 @@ def export(config: Config, run: RunFolder) -> dict[str, Any]:
             draft = work / FORMATS[name].file
             try:
                 FORMATS[name].write(module, draft)
-            except (
-                tf.errors.OpError
-            ) as error:  # TensorFlow's way to report a full disk, among others.
-                cause = " ".join(error.message.split())[-300:]
+            except tf.errors.OpError as error:  # A full disk, among others.
+                cause = cause_of(error)
                 raise UserError(f"Could not write the {name} export in {folder}: {cause}") from None
             check = _compare(FORMATS[name].open(draft), engine, ids)
             if name != "litert_int8" and not check["max_difference"] <= TOLERANCE:

@@ -12,7 +12,7 @@ from lm.model.cells import Cell
 from lm.model.network import Masks, Recurrence
 from lm.model.ops import f32
 from lm.model.types import Activations, LayerState, Params
-from lm.runtime import exact_float32, tf
+from lm.runtime import cause_of, exact_float32, tf
 from lm.spec.model import Layer
 
 TIME, ROWS, WIDTH, UNITS = 5, 4, 8, 16
@@ -67,8 +67,9 @@ def check(packing: Packing, device: str, dtype: tf.DType, with_gradients: bool) 
         try:
             found = _results(Cudnn(packing, with_gradients), cell, dtype, with_gradients)
         except tf.errors.OpError as error:
-            cause = " ".join(error.message.split())[-300:]
-            raise UserError(f"cuDNN does not run on {device} ({cause}). {ADVICE}") from None
+            raise UserError(
+                f"cuDNN does not run on {device} ({cause_of(error)}). {ADVICE}"
+            ) from None
     pairs = zip(found, expected, strict=True)
     difference = float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
     if not difference < TOLERANCE:

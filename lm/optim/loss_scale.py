@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.config import Config
+from lm.config.effects import scales_loss
 from lm.model.ops import map_leaves
 from lm.model.types import Params, Scalar
 from lm.runtime import tf
@@ -25,12 +26,8 @@ class Scaler(NamedTuple):
     slow_square: Scalar
 
 
-def in_use(config: Config) -> bool:
-    return config.dtype == "mixed" or config.cluster.wire_dtype == "float16"
-
-
 def _policy(config: Config) -> str | float:
-    return config.loss_scaling if in_use(config) else 1.0
+    return config.loss_scaling if scales_loss(config) else 1.0
 
 
 def initial(config: Config) -> Scaler:

@@ -2,9 +2,9 @@
 
 import re
 
+from lm.config.effects import scales_loss
 from lm.console import say
 from lm.distribute import devices
-from lm.optim import loss_scale
 from lm.training.trainer import Trainer
 
 
@@ -19,7 +19,7 @@ def announce(trainer: Trainer) -> None:
     precision = {"mixed": "mixed float16", "mixed_bfloat16": "mixed bfloat16"}.get(
         config.dtype, "float32"
     )
-    if loss_scale.in_use(config):
+    if scales_loss(config):
         precision += f", loss scaling {config.loss_scaling}"
     spec, layers = trainer.spec, "-".join(map(str, model.layers))
     if model.recurrent_projection:

@@ -2,9 +2,8 @@
 
 import contextlib
 import gzip
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -12,6 +11,7 @@ from lm import Config, UserError
 from lm.corpus import web
 from lm.corpus.prepare import prepare
 from tests.corpus.test_sources import tarred, zipped
+from tests.support import serve
 
 TEXT = "".join(f"line {i} of the text\n" for i in range(400)).encode()
 
@@ -24,7 +24,6 @@ def _quick_and_direct(monkeypatch):
         monkeypatch.delenv(name.upper(), raising=False)
 
 
-@contextlib.contextmanager
 def serving(answer):
     """`answer(path, headers)` gives a status, headers, and the body or its parts."""
 
@@ -39,13 +38,7 @@ def serving(answer):
             with contextlib.suppress(ConnectionError):
                 self.wfile.writelines([body] if size else body)
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    return serve(Handler)
 
 
 def text_at(url):
