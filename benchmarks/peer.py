@@ -137,19 +137,25 @@ def tensors(batch, device):
     return {k: torch.tensor(x, device=device) for k, x in arrays.items() if hasattr(x, "shape")}
 
 
-def compete(mode, config, batches, device):
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+def stepper(mode, config, batches, device, ready=READY_BATCHES):
+    """A function that takes one step, and returns its tokens."""
     model = Peer(config, batches.layout).train(mode == "train").to(device)
     run = training_step(model, config, device) if model.training else torch.inference_mode()(model)
     # Made beforehand, so the peer pays nothing for its input.
-    ready = itertools.cycle([tensors(batches.at(i, [0])[0], device) for i in range(READY_BATCHES)])
+    made = itertools.cycle([tensors(batches.at(i, [0])[0], device) for i in range(ready)])
 
     def step():
-        batch = next(ready)
+        batch = next(made)
         run(batch)
         return batch["targets"].numel()
 
+    return step
+
+
+def compete(mode, config, batches, device):
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+    step = stepper(mode, config, batches, device)
     on_gpu = device == "cuda"
     facts = {"device": torch.cuda.get_device_name() if on_gpu else "cpu"}
     serve(step, lambda: facts, wait=torch.cuda.synchronize if on_gpu else lambda: None)
