@@ -7,13 +7,13 @@ import sys
 from benchmarks.common import flags
 from benchmarks.turns import module, race, spread
 
-LARGE = {"batch_size_per_gpu": 32, "dtype": "float32"}
+LARGE = {"global_batch_size": 32, "batch_size_per_gpu": 32, "dtype": "float32"}
 # The peer has none of these, so we go without them too.
 PLAIN = {"averaging.kind": "none", "optimizer.weight_decay": 0, "data.varied_windows": False}
 PLAIN |= {"model.spelling_vectors": 0}
 PLAIN |= {f"dropout.{name}": 0 for name in ("word", "activation_penalty", "temporal_penalty")}
 # The peer reads 16 x 64 tokens at a time. We read the same streams, as `--mode=eval` would.
-EVAL = {"batch_size_per_gpu": 16, "bptt": 64, "data.max_valid_tokens": 4096}
+EVAL = {"global_batch_size": 16, "bptt": 64, "data.max_valid_tokens": 4096}
 BFLOAT16 = {"dtype": "mixed_bfloat16"}
 CASES = {
     "wkt103-sampled": ("train", "lstm-wkt103-mixed", LARGE),

@@ -67,7 +67,6 @@ SLOWER = 0.85
 def speeds(changes, rounds=30, steps=4):
     """Each variant's, as a share of the base's. Noise only ever slows, so the best quarter counts."""
     from lm.data.corpus.prepare import prepare
-    from lm.data.pipeline.feed import feed
     from lm.parallel.replicas import Replicas
     from lm.training.learner import Learner
 
@@ -75,10 +74,10 @@ def speeds(changes, rounds=30, steps=4):
         config = config_of(CONFIG, [*changes, *flags(settings)])
         learner = Learner(config, prepare(config), Replicas(["/CPU:0"]))
         first = learner.first_of_each_shape(100)
-        batches = feed(learner.pipeline, learner.replicas, [*first, *range(rounds * steps)])
+        inputs = learner.feed([*first, *range(rounds * steps)], lambda _: (0, False))
         for _ in first:
-            learner.step(next(batches), 0)
-        return lambda: seconds(lambda: learner.step(next(batches), 0), steps)
+            learner.step(next(inputs))
+        return lambda: seconds(lambda: learner.step(next(inputs)), steps)
 
     variants = ON_THE_WHOLE_TEXT | ON_A_SMALL_PART
     timers = [timer(each) for each in [{}, *variants.values()]]

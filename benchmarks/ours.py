@@ -10,7 +10,6 @@ import psutil
 from benchmarks.common import config_of, peak_gib
 from benchmarks.turns import TURN_SECONDS, serve
 from lm.data.corpus.prepare import prepare
-from lm.data.pipeline.feed import feed
 from lm.framework import tf
 from lm.model.initial import initial_params
 from lm.model.spec import model_spec
@@ -21,12 +20,11 @@ from lm.training.learner import Learner
 
 def train(config, corpus, replicas):
     learner = Learner(config, corpus, replicas)
-    batches = feed(learner.pipeline, replicas, range(0, 10**9))
+    inputs = learner.feed(range(10**9), lambda _: (1e-3, False))
 
     def step():
-        batch = next(batches)
-        learner.step(batch, 1e-3)
-        return batch[0].microbatches.inputs.shape[1] * learner.global_batch
+        learner.step(given := next(inputs))
+        return given.shape * learner.global_batch
 
     seconds = 0 if replicas.processes > 1 else TURN_SECONDS  # Ranks must take equally many steps.
     serve(step, seconds=seconds)

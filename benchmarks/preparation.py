@@ -50,7 +50,7 @@ def main():
             lambda: result_of(sys.executable, "-c", "import lm.framework; print({})")
         )
         one_step = ["--config_file=lstm-wkt103-mixed", "--benchmark", "--bench_steps=1"]
-        one_step += ["--dtype=float32", "--batch_size_per_gpu=1"]
+        one_step += ["--dtype=float32", "--global_batch_size=1"]
         started = seconds(lambda: result_of(*OURS, *one_step, *corpus))
         print(f"Importing TensorFlow: {importing:.1f} s; a whole run of one step: {started:.1f} s")
 

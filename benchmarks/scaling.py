@@ -9,7 +9,7 @@ from benchmarks.turns import module, race, spread
 from lm.cli.check import write_text
 
 STEP = module("benchmarks.ours", "train", "lstm-wkt103-mixed", "--batch_size_per_gpu=32")
-STEP += ["--dtype=float32", "--device=cpu"]
+STEP += ["--global_batch_size=None", "--dtype=float32", "--device=cpu"]
 
 
 def _against_standard(changes, corpus, rounds):

@@ -11,11 +11,14 @@ from lm import Config
 config = Config(
     logdir="runs/wkt103-adaptive",
     data_root="wikitext-103",
-    batch_size_per_gpu=64,
+    # 128 rows for each of eight GPUs: each time step reads a layer's 33 MB of recurrent weights, however
+    # few rows it serves. A larger batch would leave fewer than these 10,080 steps.
+    global_batch_size=1024,
+    batch_size_per_gpu=128,  # The most at once. Fewer than eight GPUs accumulate.
     bptt=140,
     num_epochs=14,
-    eval_steps=2000,
-    save_checkpoint_steps=2000,
+    eval_steps=1000,
+    save_checkpoint_steps=1000,
     dtype="mixed",
     max_grad_norm=0.25,
     model={
@@ -31,5 +34,5 @@ config = Config(
     dropout={"input": 0.1, "hidden": 0.1, "output": 0.1, "locked": False},
     optimizer={"kind": "adamw", "learning_rate": 1e-3, "weight_decay": 0.02},
     schedule={"kind": "polynomial", "warmup_steps": 500, "hold_fraction": 0.6, "min_lr": 1e-4},
-    averaging={"kind": "moving", "decay": 0.9995},
+    averaging={"kind": "moving", "decay": 0.999},
 )

@@ -1,5 +1,6 @@
 """WikiText-103 in mixed precision with a sampled softmax: the shape of OpenSeq2Seq's model, on the
-standard LSTM cell so that cuDNN runs it. It takes every visible GPU.
+standard LSTM cell so that cuDNN runs it. It takes every visible GPU, and trains the same model on any
+number of them.
 
 It has not been run to the end here, and its rate and dropout are not tuned.
 """
@@ -9,7 +10,10 @@ from lm import Config
 config = Config(
     logdir="runs/wkt103-mixed",
     data_root="wikitext-103",
-    batch_size_per_gpu=224,
+    # 224 rows for each of eight GPUs: with fewer, a step is so short that launching kernels and
+    # summing gradients take much of it. A larger batch would leave fewer than these 12,000 steps.
+    global_batch_size=1792,
+    batch_size_per_gpu=224,  # The most at once. Fewer than eight GPUs accumulate.
     bptt=96,
     num_epochs=20,
     eval_steps=1000,

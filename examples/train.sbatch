@@ -19,7 +19,7 @@ export MASTER_ADDR
 # A flag may be given only once, so each of these gives way to one after the script's name.
 flags=("$@")
 for flag in --config_file=lstm-wkt103-mixed --mode=train_eval --use_horovod=True --enable_logs \
-  --global_batch_size=1792 --logdir="runs/wkt103-$SLURM_JOB_ID" --continue_learning=auto; do
+  --logdir="runs/wkt103-$SLURM_JOB_ID" --continue_learning=auto; do
   [[ " $* " == *" ${flag%%=*}"[\ =]* ]] || flags+=("$flag")
 done
 

@@ -119,11 +119,6 @@ def map_leaves(function: Callable[..., Any], *nests: Any) -> Any:
     return tf.nest.map_structure(lambda *xs: None if xs[0] is None else function(*xs), *nests)
 
 
-def _slice_at(x: Tensor, t: Tensor) -> Tensor:
-    """Outside XLA a GPU's int32 tensors stay on the host, where they can be sliced but not gathered."""
-    return x[t] if x.dtype == tf.int32 else tf.gather(x, t)
-
-
 def scan(
     body: Callable[[Carry, Nest], tuple[Carry, Any]],
     carry: Carry,
@@ -137,7 +132,8 @@ def scan(
 
     def step(i: Tensor, carry: Carry, stacks: list[Any]) -> Any:
         t = length - 1 - i if reverse else i
-        carry, outputs = body(carry, map_leaves(lambda x: _slice_at(x, t), inputs))
+        # Outside XLA, a gather would copy t to the GPU.
+        carry, outputs = body(carry, map_leaves(lambda x: x[t], inputs))
         pairs = zip(stacks, tf.nest.flatten(outputs), strict=True)
         return i + 1, carry, [stack.write(t, output) for stack, output in pairs]
 

@@ -40,6 +40,17 @@ def config(changes=None, **settings):
     return override(Config(**TINY), flatten(settings) | (changes or {}))
 
 
+def take_steps(learner, steps, rate, averaging=False):
+    for given in learner.feed(steps, lambda _: (rate, averaging)):
+        learner.step(given)
+    return learner
+
+
+def traced_step(learner):
+    """The first step's graph."""
+    return learner.graph(next(learner.feed([0], lambda _: (0, False))).shape).graph
+
+
 def last_wins(words):
     """Tests add their own flags to shared ones, and the command takes each only once."""
     words = list(map(str, words))

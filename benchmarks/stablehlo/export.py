@@ -4,7 +4,6 @@ python -m benchmarks.stablehlo.export FOLDER CONFIG [--also=mixed,mixed_bfloat16
 """
 
 import argparse
-import itertools
 
 import numpy as np
 
@@ -41,7 +40,7 @@ def step_program(learner, batch):
         config,
         learner.task,
         plan_for(GPU, config, learner.spec, "train"),
-        learner.global_batch,
+        learner.replicas,
         learner.spelling,
     )
 
@@ -50,7 +49,7 @@ def step_program(learner, batch):
         given = map_leaves(lambda _: next(arrays), batch)
         touched = given.touched
         before = variables.rows.gathered(values, variables.keys, lambda x: tf.gather(x, touched))
-        after = step(before, given, Controls(*controls), itertools.chain)
+        after = step(before, given, Controls(*controls))
 
         def keep(key, new):
             if key in variables.rows.keys:

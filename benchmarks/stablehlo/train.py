@@ -52,7 +52,8 @@ def train(bundle, minutes):
     last = progress.step >= total or progress.is_stale(config)
     while not last:
         rate = learning_rate(config, progress.step, total, epoch) * progress.rate_factor
-        model.step(bundle.builder.at(progress.step, [0])[0], rate, progress.averages(config))
+        (batch,) = bundle.builder.at(progress.step, [0])
+        model.step(batch, rate, progress.averages(config, progress.step))
         progress.step += 1
         last = progress.step == total or time.monotonic() > end
         if due(config.print_loss_steps) or last:

@@ -52,6 +52,7 @@ def _numerics(flags: list[str], most: int) -> bool:
 
     def outcome(replicas: int, dtype: str, *more: str) -> NDArray[np.float64]:
         batch = [f"--num_gpus={replicas}", f"--batch_size_per_gpu={rows // replicas}", "--bptt=16"]
+        batch.append(f"--global_batch_size={rows}")
         steps = [f"--bench_steps={STEPS}", "--schedule.warmup_steps=0", "--loss_scale.initial=1024"]
         result = _run(*flags, *batch, *steps, f"--dtype={dtype}", *more)
         return np.array([result["loss"], result["grad_norm"]], np.float64)
@@ -92,7 +93,8 @@ def main(argv: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as text, tempfile.TemporaryDirectory() as prepared:
         write_text(Path(text), args.words)
         flags = ["--config_file=lstm-wkt103-mixed", f"--data_root={text}", "--device=gpu"]
-        flags += [f"--processed_data_folder={prepared}", *given]
+        # Each replica keeps its rows, so the batch grows with their number.
+        flags += [f"--processed_data_folder={prepared}", "--global_batch_size=None", *given]
         try:
             most = (
                 args.num_gpus

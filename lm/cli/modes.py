@@ -60,7 +60,7 @@ def _prepare(flags: Flags, config: Config) -> None:
     _result(corpus.summary())
 
 
-def _train(flags: Flags, config: Config) -> int:
+def _train(flags: Flags, config: Config, changes: dict[str, str]) -> int:
     first, last = flags.profile_steps or (1, 0)
     options = Options(
         validates=flags.mode == "train_eval",
@@ -70,6 +70,7 @@ def _train(flags: Flags, config: Config) -> int:
         config_file=files.find(flags.config_file) if flags.config_file else None,
         profile=range(first, last + 1),
         trust_code=flags.trust_code,
+        flagged=changes.keys(),
     )
     with compilations.kept(config):
         result = resolve.train(config, options, Stopper(config.max_minutes))
@@ -160,5 +161,5 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
     elif flags.mode == "prepare":
         _prepare(flags, config)
     else:
-        return _train(flags, config)
+        return _train(flags, config, changes)
     return 0

@@ -73,8 +73,8 @@ class Cudnn:
     ) -> tuple[Activations, LayerState]:
         """cuDNN cannot reset the state within a row, so each line becomes a row of its own."""
         (time, rows, width), count = x.shape, tf.size(lines.lengths)
-        with tf.device("/CPU:0"):  # Or the shape would go to the GPU to be cast, and come back.
-            shape = tf.cast([time, count, width], lines.places.dtype)
+        # A cast would take the shape to the GPU and back, or the CPU into a loop over microbatches.
+        shape = tf.shape(tf.zeros([time, count, width], x.dtype), lines.places.dtype)
         zeros_below = [[0, count - rows], [0, 0]]
         state = tuple(tf.pad(part * lines.keep[0, :, None], zeros_below) for part in state)
         y, state = self._run(tf.scatter_nd(lines.places, x, shape), packed, state, lines.lengths)

@@ -1,9 +1,7 @@
 """The exact log-probability of given targets, in float32, whichever softmax trained the weights."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +9,7 @@ from numpy.typing import NDArray
 from lm.framework import tf
 from lm.model.spec import ModelSpec
 from lm.parts.heads.full import bias_of, narrowed
-from lm.parts.heads.layout import Cluster, Layout
+from lm.parts.heads.layout import Layout
 from lm.tensors import Params, Tensor, compiled, traced
 
 MANY_TOKENS, FEW_TOKENS = 1024, 128
@@ -52,27 +50,37 @@ def _side_by_side(splits: int, hidden: Tensor, targets: Tensor, *others: Any) ->
     return tf.concat([running_softmax(*share, *others) for share in shares], 0)
 
 
+class Turn(NamedTuple):
+    """Some tokens that go through one cluster's softmax together. A token's log-probability is the
+    sum over its turns."""
+
+    cluster: int
+    tokens: NDArray[np.int64]
+    """Padded with copies of the last, as are the `targets`."""
+    targets: NDArray[np.int64]
+    """Indices into the cluster's table."""
+    real: int
+    """How many are no padding."""
+
+
 class ExactLogProbs(Protocol):
-    def __call__(
-        self, params: Params, hidden: Tensor, tokens: NDArray[Any], targets: NDArray[Any]
-    ) -> NDArray[np.float32]:
-        """Of `targets[i]` after `hidden[tokens[i]]`. Only these results leave the device."""
+    def turns(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> list[Turn]:
+        """On the host: the work that scores each of the `tokens` against its target."""
+
+    def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
+        """On the device: one turn."""
 
 
-def _in_turns(
-    score: Callable[[Tensor, Tensor], Tensor],
-    most: int,
-    hidden: Tensor,
-    tokens: NDArray[Any],
-    targets: NDArray[Any],
-) -> NDArray[np.float32]:
-    results, start = [], 0
-    while start < len(targets):
-        size = most if len(targets) - start >= most else FEW_TOKENS
+def _turns(
+    cluster: int, most: int, tokens: NDArray[np.int64], targets: NDArray[np.int64]
+) -> list[Turn]:
+    turns, start = [], 0
+    while (left := len(targets) - start) > 0:
+        size = most if left >= most else FEW_TOKENS
         some = np.minimum(np.arange(start, start + size), len(targets) - 1)
-        results.append(score(tf.gather(hidden, tokens[some]), tf.constant(targets[some], tf.int64)))
+        turns.append(Turn(cluster, tokens[some], targets[some], min(size, left)))
         start += size
-    return tf.concat(results, 0).numpy()[: len(targets)]
+    return turns
 
 
 class ByTheEquations:
@@ -86,11 +94,11 @@ class ByTheEquations:
             self.spec.log_probs(params, hidden), tf.cast(targets, tf.int32), batch_dims=1
         )
 
-    def __call__(
-        self, params: Params, hidden: Tensor, tokens: NDArray[Any], targets: NDArray[Any]
-    ) -> NDArray[np.float32]:
-        score = functools.partial(self._score, self.spec.of_the_head(params))
-        return _in_turns(score, FEW_TOKENS, hidden, tokens, targets)
+    def turns(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> list[Turn]:
+        return _turns(0, FEW_TOKENS, tokens, targets)
+
+    def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self._score(self.spec.of_the_head(params), hidden, targets)
 
 
 @dataclass(frozen=True)
@@ -100,25 +108,19 @@ class RunningSoftmax:
     token_splits: int
     """So many shares of the tokens go side by side."""
 
-    def _score(self, params: Params, cluster: Cluster, hidden: Tensor, targets: Tensor) -> Tensor:
-        weights = params[cluster.table], bias_of(params, cluster)
-        vectors = narrowed(params, cluster, hidden)
-        return _side_by_side(self.token_splits, vectors, targets, *weights, self.words_at_once)
-
-    def __call__(
-        self, params: Params, hidden: Tensor, tokens: NDArray[Any], targets: NDArray[Any]
-    ) -> NDArray[np.float32]:
-        def within(cluster: Cluster, *which: NDArray[Any]) -> NDArray[np.float32]:
-            return _in_turns(
-                functools.partial(self._score, params, cluster), MANY_TOKENS, hidden, *which
-            )
-
-        (shortlist, *tail), targets = self.layout.clusters, targets.astype(np.int64)
+    def turns(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> list[Turn]:
+        shortlist, *tail = self.layout.clusters
         numbers = np.searchsorted([cluster.start for cluster in tail], targets, side="right")
-        result = within(shortlist, tokens, np.where(numbers, shortlist.size + numbers - 1, targets))
+        entries = np.where(numbers, shortlist.size + numbers - 1, targets)
+        turns = _turns(0, MANY_TOKENS, tokens, entries)
         for cluster in tail:
-            if (members := numbers == cluster.number).any():
-                result[members] += within(
-                    cluster, tokens[members], targets[members] - cluster.start
-                )
-        return result
+            members = numbers == cluster.number
+            own = targets[members] - cluster.start
+            turns += _turns(cluster.number, MANY_TOKENS, tokens[members], own)
+        return turns
+
+    def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
+        words = self.layout.clusters[cluster]
+        weights = params[words.table], bias_of(params, words)
+        vectors = narrowed(params, words, hidden)
+        return _side_by_side(self.token_splits, vectors, targets, *weights, self.words_at_once)

@@ -27,6 +27,13 @@ from lm.tensors import (
 )
 
 NO_DROPOUT = Dropout()
+Boundary = Callable[[Params, Tensor], tuple[Params, Tensor]]
+"""It is shown each layer's weights and input, and gives them back unchanged. Training has its own,
+to learn when the backward pass has left a layer."""
+
+
+def no_boundary(weights: Params, x: Tensor) -> tuple[Params, Tensor]:
+    return weights, x
 
 
 class Masks(NamedTuple):
@@ -85,9 +92,10 @@ class Network:
         dropout: Dropout = NO_DROPOUT,
         lines: Lines[Tensor] | None = None,
         touched_ids: TokenIds | None = None,
+        boundary: Boundary = no_boundary,
     ) -> Output:
-        features, state = self.layers(params, ids, state, dropout, lines, touched_ids)
-        hidden, penalty = self._top(only(params, [PROJECTION]), features, dropout)
+        features, state = self.layers(params, ids, state, dropout, lines, touched_ids, boundary)
+        hidden, penalty = self._top(*boundary(only(params, [PROJECTION]), features), dropout)
         return Output(hidden, features, state, penalty)
 
     def layers(
@@ -98,13 +106,17 @@ class Network:
         dropout: Dropout = NO_DROPOUT,
         lines: Lines[Tensor] | None = None,
         touched_ids: TokenIds | None = None,
+        boundary: Boundary = no_boundary,
     ) -> tuple[Activations, State]:
         """The last layer's output, and the new state. If `params` hold only the touched words'
         vectors, `touched_ids` index those."""
         x = self._embed(only(params, input_names(self.spec)), ids, touched_ids, dropout)
         new_state: list[LayerState] = []
         for layer, before in zip(self.spec.layers, state, strict=True):
-            p = dropout.weights(layer, layer_params(layer, params))
+            own = only(params, map(layer.full_name, layer.params))
+            if new_state:  # The first layer goes with the input.
+                own, x = boundary(own, x)
+            p = dropout.weights(layer, layer_params(layer, own))
             masks = Masks(lines, dropout.candidate_mask(layer, ids.shape[0]))
             y, after = self.recurrence(layer, p, x, before, masks)  # The cell's steps.
             new_state.append(after)

@@ -1,5 +1,6 @@
 """Choose this process's devices, and refuse when they are not there."""
 
+import ctypes
 import math
 import os
 from collections.abc import Sequence
@@ -9,6 +10,12 @@ from lm.console import warn
 from lm.errors import UserError
 from lm.framework import tf
 from lm.parallel import slurm
+
+HOPPER_CUDA = 12050
+"""The CUDA version of driver 555. TensorFlow has most kernels for compute capability 9.0 and later
+only as PTX 8.5, which an older driver cannot compile."""
+FEWEST_GPU_ROWS = 64
+"""A recurrent layer takes nearly as long for fewer rows at once. docs/performance.md has the speeds."""
 
 
 def _cpus(count: int) -> list[str]:
@@ -28,6 +35,13 @@ def _cpus(count: int) -> list[str]:
     return [f"/CPU:{i}" for i in range(count)]
 
 
+def _driver_cuda() -> int:
+    """The CUDA version that the loaded driver supports, which `cuda-compat` raises."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
 def _check_compilable(gpu: tf.config.PhysicalDevice) -> None:
     """TensorFlow 2.22 is built with CUDA 12.5, which has no code for GPUs after Hopper. It makes an
     exception for 12.0, and on the others XLA aborts the process. No flag changes that."""
@@ -37,6 +51,13 @@ def _check_compilable(gpu: tf.config.PhysicalDevice) -> None:
         raise UserError(
             f"TensorFlow {tf.__version__} cannot compile for compute capability {major}.{minor} "
             f"({details.get('device_name')}), so use a GPU of 6.0 to 9.0 or 12.0, or add --device=cpu."
+        )
+    if major >= 9 and (cuda := _driver_cuda()) < HOPPER_CUDA:
+        raise UserError(
+            f"On compute capability {major}.{minor} ({details.get('device_name')}), TensorFlow needs "
+            f"NVIDIA driver 555 or later (CUDA 12.5), and this driver has CUDA {cuda // 1000}."
+            f"{cuda % 1000 // 10}. Upgrade it, or put NVIDIA's cuda-compat libraries of 12.5 or later "
+            "on LD_LIBRARY_PATH."
         )
 
 
@@ -80,17 +101,19 @@ def for_process(config: Config) -> list[str]:
     )
 
 
-def for_local_rank(config: Config, local_rank: int) -> list[str]:
+def for_local_rank(config: Config, local_rank: int, local_size: int) -> list[str]:
     """Under Horovod, where num_gpus has no say."""
     if not _on_gpus(config, asked=bool(config.gpu_ids)):
         return _cpus(1)
-    if config.gpu_ids:
-        if local_rank >= len(config.gpu_ids):
-            raise UserError("This host has more ranks than gpu_ids. Give an id for each rank.")
-        return _gpus([config.gpu_ids[local_rank]])
-    # With --gpus-per-task, Slurm shows each task only its own GPU.
-    own = slurm.binds_gpus() and len(tf.config.list_physical_devices("GPU")) == 1
-    return _gpus([0 if own else local_rank])
+    if slurm.is_a_task() and local_size > 1 == len(tf.config.list_physical_devices("GPU")):
+        raise UserError(
+            f"Slurm shows each of this node's {local_size} ranks one GPU, and NCCL must see them all: "
+            f"it would lose NVLink, or fail. Ask for --gpus-per-node={local_size}, without "
+            "--gpus-per-task or --gpu-bind."
+        )
+    if config.gpu_ids and local_rank >= len(config.gpu_ids):
+        raise UserError("This host has more ranks than gpu_ids. Give an id for each rank.")
+    return _gpus([config.gpu_ids[local_rank] if config.gpu_ids else local_rank])
 
 
 def describe(device: str) -> str:
@@ -114,6 +137,12 @@ def capacity(device: str) -> int | None:
 def flops_to_time(device: str) -> float:
     """The most arithmetic in a step that is only timed. A step meant for GPUs would take a CPU minutes."""
     return math.inf if "GPU" in device else 2e11
+
+
+def fewest_rows(config: Config, device: str | None) -> int:
+    """That use a device well. None stands for the config's devices, where they are not at hand."""
+    on_gpus = "GPU" in device if device else config.device != "cpu"
+    return FEWEST_GPU_ROWS if on_gpus else 1
 
 
 def peak_memory(devices: Sequence[str]) -> dict[str, float]:

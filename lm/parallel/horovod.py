@@ -46,6 +46,8 @@ def leave(config: Config) -> None:
 
 class Horovod(Replicas):
     name = "Horovod"
+    sums_in_turn = False
+    """Its coordinator orders them, and each that waited for the last would miss a cycle."""
 
     def __init__(self, config: Config) -> None:
         try:
@@ -74,6 +76,8 @@ class Horovod(Replicas):
         # Gloo's own limit is 30 seconds. Ours comes first, with a clearer message.
         margin = 0 if self.is_elastic else 30
         env["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(math.ceil(config.cluster.timeout) + margin)
+        # What Horovod fuses depends on timing, and so would the order of additions.
+        env["HOROVOD_FUSION_THRESHOLD"] = "0"
         env.setdefault("HOROVOD_LOG_LEVEL", "fatal")
         if config.device == "cpu" or not tf.config.list_physical_devices("GPU"):
             # Horovod polls each millisecond, which takes an eighth of a core that has work to do.
@@ -87,7 +91,8 @@ class Horovod(Replicas):
                 "Horovod could not connect this process to the others. In an elastic job, that is "
                 "how one ends whose host has left the list. HOROVOD_LOG_LEVEL=error shows the cause."
             ) from None
-        super().__init__(devices.for_local_rank(config, hvd.local_rank()), hvd.rank(), hvd.size())
+        own = devices.for_local_rank(config, hvd.local_rank(), hvd.local_size())
+        super().__init__(own, hvd.rank(), hvd.size())
         self.name = f"Horovod over {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
         if self.gpu and self.processes > 1 and self.is_chief and not hvd.nccl_built():
             warn(

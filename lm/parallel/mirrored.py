@@ -21,6 +21,14 @@ from lm.parallel.replicas import Replicas, T
 HOST_GROUP = 1 << 20  # Far from the small keys that the strategy gives its own groups.
 
 
+def _let_loops_run_side_by_side(graph: tf.Graph) -> None:
+    """A loop that calls cuDNN counts as stateful, and `tf.function` runs such ops in the order in which
+    they were traced. Each replica's microbatches would then wait for the last replica's."""
+    for op in graph.get_operations():
+        if op.type == "While" and all(x.dtype != tf.resource for x in op.inputs):
+            graph.experimental_acd_manager.run_independently(op)
+
+
 class _OnStrategy(Replicas):
     strategy: tf.distribute.Strategy
 
@@ -29,12 +37,19 @@ class _OnStrategy(Replicas):
             lambda context: context.replica_id_in_sync_group % len(self.devices)
         )
         on_replica = tf.autograph.experimental.do_not_convert(lambda i: function(i))
-        return list(
-            self.strategy.experimental_local_results(self.strategy.run(on_replica, (indices,)))
-        )
+        results = self.strategy.run(on_replica, (indices,))
+        _let_loops_run_side_by_side(tf.compat.v1.get_default_graph())
+        return list(self.strategy.experimental_local_results(results))
 
     def _all_reduce(self, flat: tf.Tensor, name: str) -> tf.Tensor:
         return tf.distribute.get_replica_context().all_reduce("SUM", flat)
+
+    def _of_local_replicas(self, x: tf.Tensor) -> Sequence[tf.Tensor]:
+        def merge(strategy: tf.distribute.Strategy, each: Any) -> Sequence[tf.Tensor]:
+            return strategy.experimental_local_results(each)
+
+        merge = tf.autograph.experimental.do_not_convert(merge)
+        return tf.distribute.get_replica_context().merge_call(merge, (x,))
 
 
 class Mirrored(_OnStrategy):
@@ -43,7 +58,8 @@ class Mirrored(_OnStrategy):
     def __init__(self, devices: Sequence[str], cluster: Processes) -> None:
         super().__init__(devices)
         nccl = self.gpu and cluster.reduction == "nccl"
-        reduction = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
+        # Our sums are packed already.
+        reduction = tf.distribute.NcclAllReduce(0) if nccl else tf.distribute.ReductionToOneDevice()
         self.strategy = tf.distribute.MirroredStrategy(devices, reduction)
 
 

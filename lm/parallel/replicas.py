@@ -1,10 +1,10 @@
 """The replica interface. As it stands it is one device; a backend overrides `run` and
-the four collectives."""
+the collectives."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,32 @@ PIECE_WORDS = 1 << 22
 """A broadcast goes in pieces of 32 MB, so that the watchdog sees progress and no message is huge."""
 
 
+class Sum(NamedTuple):
+    """A group of all-reduces in a traced step."""
+
+    tensors: list[tf.Tensor]
+    number: int
+    """Among the step's groups."""
+    queued: tf.Tensor | None
+    """An int32 zero on the host, which exists once this process's replicas have all queued the group."""
+
+    def queued_before(self, x: tf.Tensor) -> tf.Tensor:
+        """`x`, for work that is to run beside the sum. NCCL starts only after all that was queued
+        before it, and the host would queue the whole backward pass in less time than one layer takes.
+
+        A control dependency would not do: between devices it waits for the stream to run dry."""
+        whole = tf.slice(x, [self.queued] * x.shape.rank, [-1] * x.shape.rank)
+        return tf.ensure_shape(whole, x.shape)
+
+
 class Replicas:
     name = "one device"
     is_elastic = False
     """Whether the job goes on when ranks come and go."""
+    sums_in_turn = True
+    """Whether an all-reduce is queued only when the one before it has ended. TensorFlow's collectives
+    between hosts must start in one order. Within a host, it launches NCCL from a thread of its own,
+    and a sum that this is late for would also wait for the next one's input."""
 
     def __init__(self, devices: Sequence[str], rank: int = 0, processes: int = 1) -> None:
         self.devices = list(devices)
@@ -36,6 +58,10 @@ class Replicas:
         self.gpu = "GPU" in self.devices[0]
         self.is_chief = rank == 0
         self.watchdog = Watchdog()
+        if self.count > 1:
+            with tf.device("/CPU:0"):
+                self._zero = tf.Variable(0, trainable=False)
+                """TensorFlow would fold a constant away, and with it the order of the ops."""
 
     def run(self, function: Callable[[int], T]) -> list[T]:
         """Call `function(i)` on each `devices[i]`."""
@@ -51,6 +77,10 @@ class Replicas:
         has traced."""
         return flat
 
+    def _of_local_replicas(self, x: tf.Tensor) -> Sequence[tf.Tensor]:
+        """Within `run`: each one's `x`."""
+        return [x]
+
     def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
         """On the host: the sum over processes of float64 values."""
         return values
@@ -63,27 +93,32 @@ class Replicas:
         """On the host: the chief's `words`. The others pass as many."""
         return words
 
-    def sum(self, *groups: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Within `run`: each tensor's sum over all replicas. A group takes one all-reduce for each
-        dtype, which waits only for the group's own tensors and for the all-reduce before it.
+    def sum(self, tensors: Sequence[tf.Tensor], previous: Sum | None = None) -> Sum:
+        """Within `run`: each tensor's sum over all replicas, in one all-reduce for each dtype.
+        `previous` is the step's last such group.
 
         Fusing here, and not by a backend's timing, fixes the order of additions.
         """
-        sums = [tensor for group in groups for tensor in group]
-        keys = [(i, tensor.dtype) for i, group in enumerate(groups) for tensor in group]
-        earlier: list[tf.Tensor] = []
-        for number, key in enumerate(dict.fromkeys(keys) if self.count > 1 else ()):
-            fused = {i: tensor for i, tensor in enumerate(sums) if keys[i] == key}
+        sums, number = list(tensors), previous.number + 1 if previous else 0
+        if self.count == 1:
+            return Sum(sums, number, None)
+        earlier, queued = previous.tensors if previous else [], self._zero.read_value()
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            fused = {i: tensor for i, tensor in enumerate(tensors) if tensor.dtype == dtype}
             flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in fused.values()], 0)
-            with tf.control_dependencies(
-                earlier
-            ):  # Collectives must start in one order everywhere.
-                flat = tf.identity(flat)
-            earlier = [self._all_reduce(flat, f"sum_{number}_{flat.dtype.name}")]
-            parts = tf.split(earlier[0], tf.stack([tf.size(tensor) for tensor in fused.values()]))
-            for (i, tensor), part in zip(fused.items(), parts, strict=True):
+            with tf.control_dependencies(earlier if self.sums_in_turn else []):
+                flat = tf.raw_ops.Snapshot(input=flat)  # An identity that is not optimised away.
+            summed = self._all_reduce(flat, f"sum_{number}_{dtype.name}")
+            earlier = [summed]
+            # One thread runs that op's two readers before any of theirs.
+            queued = tf.minimum(queued, tf.raw_ops.Size(input=flat))
+            # A split into eight or more would copy their addresses to the device.
+            start = 0
+            for i, tensor in fused.items():
+                part = tf.slice(summed, [start], [tf.size(tensor)])
                 sums[i] = tf.ensure_shape(tf.reshape(part, tf.shape(tensor)), tensor.shape)
-        return sums
+                start += tf.size(tensor)
+        return Sum(sums, number, tf.add_n(self._of_local_replicas(queued)))
 
     def total(self, values: Any) -> NDArray[np.float64]:
         """On the host: the sum over processes."""

@@ -22,13 +22,6 @@ def is_a_task() -> bool:
     return "SLURM_STEP_ID" in os.environ and "SLURM_PROCID" in os.environ
 
 
-def binds_gpus() -> bool:
-    """Whether a task that sees one GPU has it to itself. Each version of Slurm says so differently."""
-    env = os.environ
-    by_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
-    return by_task or int(env.get("SLURM_GPUS_ON_NODE") or 1) > 1
-
-
 def _own_address_toward(host: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # Chooses a route; sends nothing.

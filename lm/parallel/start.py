@@ -47,7 +47,7 @@ def _backend(config: Config) -> Replicas:
 def _first_all_reduce(replicas: Replicas) -> None:
     started = time.monotonic()
     count = tf.function(
-        lambda: replicas.run(lambda _: replicas.sum([tf.ones([])])), autograph=False
+        lambda: replicas.run(lambda _: replicas.sum([tf.ones([])]).tensors), autograph=False
     )
     answers = int(count()[0][0])
     if answers != replicas.count:

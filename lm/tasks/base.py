@@ -70,6 +70,13 @@ class Passed(Protocol):
     def state(self) -> State: ...
 
 
+class GradientSink(Protocol):
+    """Takes gradients as the backward pass completes them."""
+
+    def add(self, gradients: Params) -> None: ...
+    def boundary(self, weights: Params, x: Tensor) -> tuple[Params, Tensor]: ...
+
+
 class Objective(Protocol):
     def __call__(
         self,
@@ -79,6 +86,7 @@ class Objective(Protocol):
         state: State,
         dropout: Dropout,
         weight: Tensor,
+        sink: GradientSink | None = None,
         /,
     ) -> Passed:
         """The forward and backward pass. The gradients are of the sum of `weight` times each loss."""

@@ -83,7 +83,7 @@ class OpenModel(ABC, Generic[E]):
             )
         from lm.parallel import devices
 
-        engine = self._from_checkpoint(self._weights, devices.for_local_rank(self.config, 0)[0])
+        engine = self._from_checkpoint(self._weights, devices.for_local_rank(self.config, 0, 1)[0])
         self._stored = self._stored._replace(model=engine.params)  # The host's copy can go.
         return cast(E, engine)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from lm.config import Config
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.feed import feed
 from lm.training import summary
 from lm.training.job import started
 from lm.training.learner import Learner
@@ -18,14 +17,17 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
         summary.announce(learner, "benchmark")
         firsts = learner.first_of_each_shape(steps)
         order = sorted(range(steps), key=lambda step: step not in firsts)
-        batches, meter = feed(learner.pipeline, replicas, order), Meter(learner)
-        for done, step in enumerate(order):
+
+        def controls_at(step: int) -> tuple[float, bool]:
+            return learning_rate(config, step, learner.total_steps, learner.steps_per_epoch), False
+
+        meter = Meter(learner)
+        for done, given in enumerate(learner.feed(order, controls_at)):
             if done == untimed:
                 learner.read()
                 meter.read()
-            rate = learning_rate(config, step, learner.total_steps, learner.steps_per_epoch)
-            taken = meter.take(batches)
-            learner.step(taken, rate * learner.pipeline.share_of_tokens(taken[0]))
+            meter.count(given)
+            learner.step(given)
             replicas.watchdog.beat()
         reading = learner.read()
         facts = {"loss": reading.loss, "grad_norm": reading.grad_norm}

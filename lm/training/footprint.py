@@ -72,7 +72,8 @@ class Footprint:
         """Beyond the state, if a replica takes its rows so many at a time."""
         spec, sharding = self.spec, self.sharding
         value = FLOAT if self.config.dtype == "float32" else 2
-        gathered = {x: size_in_a_step(spec, x, self.batch.touched) for x in spec.sparse}
+        touched = self.batch.sample.touched.shape[0] if self.batch.sample else 0
+        gathered = {x: size_in_a_step(spec, x, touched) for x in spec.sparse}
         gradients = FLOAT * sum((self._sizes | gathered).values())
         held = sum(FLOAT * size * self._copies[name] for name, size in gathered.items())
         sums = sharding.microbatches > 1 or rows < sharding.microbatch_rows

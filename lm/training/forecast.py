@@ -15,7 +15,7 @@ from lm.parallel.replicas import Replicas
 from lm.parallel.start import start
 from lm.tasks import task_of
 from lm.tasks.base import Training
-from lm.training import timing
+from lm.training import summary, timing
 from lm.training.footprint import GIB, Footprint
 from lm.training.learner import Learner
 from lm.training.schedule import total_steps, validation_steps
@@ -28,6 +28,7 @@ FULL_SPEED_ROWS = 32
 class Speed(NamedTuple):
     seconds_a_token: float
     seconds_a_validation: float
+    device: str
 
 
 def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) -> Speed:
@@ -47,7 +48,8 @@ def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) 
     step = timing.step_seconds(learner, TIMED_SECONDS)
     scored = int(min(timing.TIMED_VALIDATION_TOKENS, flops / 2 / sum(map(spec.size, spec.params))))
     validation = timing.validation_seconds(learner, max(1, scored)) if validates else 0.0
-    return Speed(step / learner.global_batch / learner.pipeline.tokens_a_row, validation)
+    seconds_a_token = step / learner.global_batch / learner.pipeline.tokens_a_row
+    return Speed(seconds_a_token, validation, replicas.devices[0])
 
 
 def _speed(config: Config, corpus: Corpus, validates: bool) -> tuple[int, Speed | None]:
@@ -84,6 +86,8 @@ def forecast(config: Config, corpus: Corpus, validates: bool) -> dict[str, Any]:
         )
         capped = steps if config.max_steps or config.num_epochs else None
         steps = min(filter(None, [in_time, capped]), default=None)
+    fewest_rows = devices.fewest_rows(config, speed.device if speed else None)
+    summary.warn_of_waste(config, pipeline.sharding, steps, fewest_rows)
     copied = sum(x.stat().st_size for x in corpus.folder.glob("*") if x.name != "train.bin")
     result = {
         "steps": steps,

@@ -1,15 +1,18 @@
 """A model on its replicas, ready to take steps. It knows nothing of the run folder."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lm.config import Config
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.dataset import Batches
-from lm.data.pipeline.feed import shape_of, signature
+from lm.data.pipeline.dataset import Loader
+from lm.data.pipeline.feed import StepInput, feed
+from lm.data.pipeline.packing import Packed
 from lm.errors import UserError
 from lm.framework import tf
 from lm.kernels.plan import plan_for
@@ -20,7 +23,7 @@ from lm.parallel.replicas import Replicas
 from lm.parts.weights import HostParams
 from lm.runs.checkpoints import Arrays, as_model
 from lm.tasks import task_of
-from lm.tensors import Params, Tensor
+from lm.tensors import Params
 from lm.training import loss_scale
 from lm.training.schedule import total_steps
 from lm.training.state import Controls, initial_state
@@ -54,7 +57,7 @@ class Learner:
         self.spelling = None
         if SPELLING in spec.in_training:
             self.spelling = SpellingVectors(spec, corpus.tokenizer.tokens, corpus.counts)
-        self.train_step = TrainStep(config, self.task, self.plan, self.global_batch, self.spelling)
+        self.train_step = TrainStep(config, self.task, self.plan, replicas, self.spelling)
         weights = weights or initial_params(spec, corpus.counts, config.random_seed)
         first_state = functools.partial(initial_state, config, spec, weights, self.sharding)
         self.variables = [
@@ -63,32 +66,44 @@ class Learner:
         self.in_step = False
         self._graphs: dict[object, Any] = {}
 
-    def step(self, batches: Batches, rate: float, averaging: bool = False) -> None:
-        """Launch one step. Nothing waits for the device until `read`."""
-        graph = self.graph(batches)
-        inputs = [x for x in tf.nest.flatten(batches) if x is not None]
-        inputs.append(tf.constant(np.array([rate, averaging], np.float32)))
+    @functools.cached_property
+    def loader(self) -> Loader:
+        return Loader(self.pipeline, self.replicas.local)
+
+    def feed(
+        self, steps: Sequence[int], controls_at: Callable[[int], tuple[float, bool]]
+    ) -> Iterator[StepInput]:
+        """`controls_at` gives a step's learning rate, and whether averaged SGD averages. It is asked
+        long before the step."""
+
+        def scaled(step: int) -> tuple[float, bool]:
+            rate, averaging = controls_at(step)
+            return rate * self.pipeline.share_of_tokens(self.pipeline.shape_at(step)), averaging
+
+        return feed(self.loader, self.replicas.devices, steps, scaled)
+
+    def step(self, given: StepInput) -> None:
+        """Queue one step. On one device nothing waits for it until `read`. With several, TensorFlow
+        queues the update only when the last all-reduce has ended."""
+        graph = self.graph(given.shape)
         self.in_step = True
         # A plain call would match each tensor with the signature, for 6% of a small model's step.
-        graph.inference_fn.call_flat(*inputs, *graph.captured_inputs)
+        graph.inference_fn.call_flat(*itertools.chain(*given.packed), *graph.captured_inputs)
         self.in_step = False
 
-    def graph(self, batches: Batches) -> Any:
-        """The step over all local replicas, traced once for each window length."""
-        if (shape := shape_of(batches[0])) not in self._graphs:
-            traced = tf.function(self._on_replicas, autograph=False)
-            self._graphs[shape] = traced.get_concrete_function(
-                tuple(map(signature, batches)), tf.TensorSpec([2])
-            )
+    def graph(self, shape: Any) -> Any:
+        """The step over all local replicas, traced once for each shape that the feed has given."""
+        if shape not in self._graphs:
+            traced = tf.function(functools.partial(self._on_replicas, shape), autograph=False)
+            spec = Packed(tf.TensorSpec([None]), tf.TensorSpec([None], tf.int32))
+            self._graphs[shape] = traced.get_concrete_function([spec] * len(self.variables))
         return self._graphs[shape]
 
-    def _on_replicas(self, batches: Batches, controls: Tensor) -> None:
+    def _on_replicas(self, shape: Any, packed: Sequence[Packed]) -> None:
         def on_replica(index: int) -> None:
-            batch, own = batches[index], Controls(controls[0], controls[1])
-            self.variables[index].apply(
-                lambda state: self.train_step(state, batch, own, self.replicas.sum),
-                batch.touched,
-            )
+            batch, controls = self.loader.unpacked(packed[index], index, shape)
+            own = Controls(*tf.unstack(controls))
+            self.variables[index].apply(lambda x: self.train_step(x, batch, own), batch.touched)
 
         self.replicas.run(on_replica)
 

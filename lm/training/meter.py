@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from lm.data.pipeline.batch import Batch
-from lm.data.pipeline.dataset import Batches
+from lm.data.pipeline.feed import StepInput
 from lm.parallel import devices
 from lm.training.learner import Learner
 from lm.training.sparse_rows import size_in_a_step
 
 
-def bytes_exchanged(learner: Learner, batch: Batch[Any]) -> int:
-    """The gradients that one replica hands to the all-reduce for this batch."""
+def bytes_exchanged(learner: Learner, touched: int) -> int:
+    """The gradients that one replica hands to the all-reduce in a step with so many touched words."""
     if learner.replicas.count == 1:
         return 0
-    values = sum(size_in_a_step(learner.spec, x, batch.touched) for x in learner.train_step.trained)
+    values = sum(size_in_a_step(learner.spec, x, touched) for x in learner.train_step.trained)
     return values * np.dtype(learner.config.cluster.wire_dtype).itemsize
 
 
@@ -42,17 +41,13 @@ class Meter:
         self._waited = 0.0
         self._steps, self._tokens, self._bytes = 0, 0.0, 0
 
-    def take(self, feed: Iterator[Batches]) -> Batches:
-        asked = time.perf_counter()
-        batches = next(feed)
-        self._waited += time.perf_counter() - asked
+    def count(self, given: StepInput) -> None:
+        learner, pipeline = self.learner, self.learner.pipeline
+        self._waited += given.data_wait
         self._steps += 1
-        pipeline = self.learner.pipeline
-        self._tokens += (
-            pipeline.share_of_tokens(batches[0]) * pipeline.tokens_a_row * self.learner.global_batch
-        )
-        self._bytes += bytes_exchanged(self.learner, batches[0])
-        return batches
+        tokens_a_row = pipeline.share_of_tokens(given.shape) * pipeline.tokens_a_row
+        self._tokens += tokens_a_row * learner.global_batch
+        self._bytes += bytes_exchanged(learner, given.touched)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """How one start of a training job behaves. These are no part of the run's config."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ class Options:
     profile: range = range(0)
     callbacks: Sequence[Callback] = ()
     trust_code: bool = False
+    flagged: Collection[str] = ()
+    """The settings that flags gave."""
 
     @property
     def mode(self) -> str:

@@ -55,6 +55,6 @@ class Progress:
             best, since = (loss, 0) if loss < best - config.schedule.min_gain else (best, since + 1)
         return since
 
-    def averages(self, config: Config) -> bool:
+    def averages(self, config: Config, step: int) -> bool:
         start = config.averaging.start_step
-        return self.averaging or (start is not None and self.step >= start)
+        return self.averaging or (start is not None and step >= start)

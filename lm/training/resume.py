@@ -31,18 +31,30 @@ class Found(NamedTuple):
     global_batch_size: int | None
 
 
-def _global_batch_size(config: Config, stored: Config, rows: int, replicas: int) -> int | None:
-    """The setting under which a run that was saved with so many `rows` goes on."""
+def _global_batch_size(
+    config: Config, stored: Config, rows: int, replicas: int, options: Options
+) -> int | None:
+    """The setting under which a run that was saved with so many `rows` goes on. It keeps them on other
+    replicas, and under a config that states another batch, as a recipe may after an upgrade."""
     now = Sharding.of(config, replicas).global_batch
     if now == rows:
         return config.global_batch_size or stored.global_batch_size
-    as_many_replicas = rows == Sharding.of(stored, replicas).global_batch
-    if config.global_batch_size or (as_many_replicas and not stored.global_batch_size):
+    if config.global_batch_size:
+        is_asked_for = "global_batch_size" in options.flagged
+    else:
+        as_many_replicas = rows == Sharding.of(stored, replicas).global_batch
+        is_asked_for = as_many_replicas and not stored.global_batch_size
+    if is_asked_for:
         raise UserError(
             f"The run was saved at a global batch of {rows} rows, and this one is {now}. Give "
             f"--global_batch_size={rows}, or start a new run from its weights with --load_model."
         )
-    say(f"Keeping the run's global batch of {rows:,} rows, now on {replicas} replicas.")
+    cause = (
+        f"and not the config's {now:,}"
+        if config.global_batch_size
+        else f"now on {replicas} replicas"
+    )
+    say(f"Keeping the run's global batch of {rows:,} rows, {cause}.")
     return rows
 
 
@@ -52,8 +64,7 @@ def _read(
     newest, size = kept.checkpoint, config.global_batch_size
     continues = run.continues(options.continue_learning, options.check_empty)
     changes = run.check_unchanged(config, corpus) if continues else {}
-    if not size:
-        changes.pop("global_batch_size", None)
+    changes.pop("global_batch_size", None)  # A checkpoint's batch stays.
     if changes and not newest:
         say(f"Changed since the run was saved: {'; '.join(changes.values())}")
     if max(run.checkpoints.steps(), default=-1) > (newest.progress["step"] if newest else -1):
@@ -63,7 +74,7 @@ def _read(
         stored = (
             config.model_copy(update={"global_batch_size": rows}) if kept.checkpoint else run.config
         )
-        size = _global_batch_size(config, stored, rows, replicas)
+        size = _global_batch_size(config, stored, rows, replicas, options)
         return Found(continues, newest.progress, list(changes), size), newest.arrays
     if continues:
         warn(

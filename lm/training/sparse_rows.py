@@ -81,12 +81,12 @@ def without_spare(value: Any) -> Any:
     return value[:-1]
 
 
-def size_in_a_step(spec: ModelSpec, name: str, touched: Tensor | None) -> int:
-    """How many of a weight's values a step holds."""
+def size_in_a_step(spec: ModelSpec, name: str, touched: int) -> int:
+    """How many of a weight's values a step holds, if it has so many touched words."""
     size = math.prod(spec.in_training[name].shape)
-    if touched is None or name not in spec.sparse:
+    if name not in spec.sparse:
         return size
-    return size // spec.layout.vocab_size * int(touched.shape[0])
+    return size // spec.layout.vocab_size * touched
 
 
 @compiled

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lm.config import effects
+from lm.config import Config, effects
 from lm.console import note, say, warn
+from lm.data.pipeline.sharding import Sharding
 from lm.parallel import devices
 from lm.training.learner import Learner
 
@@ -55,11 +56,34 @@ def announce(learner: Learner, mode: str) -> None:
     say("\n".join(f"{name + ':':<12}{text}" for name, text in lines.items() if text))
     for text in effects.unmet(effects.not_default(config), config, mode):
         note(text)
+    fewest_rows = devices.fewest_rows(config, replicas.devices[0])
+    warn_of_waste(config, learner.sharding, learner.total_steps, fewest_rows)
     waits = config.averaging.kind == "asgd" and config.averaging.start_step is None
     if mode == "train" and (
         waits or config.schedule.plateau_patience or config.schedule.stop_patience
     ):
         warn("Plateaus, early stopping and asgd's trigger need validation: use --mode=train_eval.")
+
+
+def warn_of_waste(config: Config, sharding: Sharding, steps: int | None, fewest_rows: int) -> None:
+    """Of a batch that is too small for its GPUs, and of a run that is too short for its warm-up."""
+    if (rows := sharding.microbatch_rows) < fewest_rows:
+        if sharding.microbatches > 1:
+            advice = "If memory allows, raise --batch_size_per_gpu"
+            advice += "." if config.global_batch_size else " and lower --iter_size."
+        elif sharding.replicas > 1:
+            enough = max(1, sharding.global_batch // fewest_rows)
+            advice = (
+                f"At this global batch, {enough} would be nearly as fast as {sharding.replicas}."
+            )
+        else:
+            advice = "A larger batch would read the text faster, in fewer steps."
+        note(f"A GPU takes {rows} rows at once, and is well used from {fewest_rows} on. {advice}")
+    if steps and (warmup := config.schedule.warmup_steps) > steps:
+        warn(
+            f"The warm-up of {warmup:,} steps outlasts the run of {steps:,}, so the learning rate "
+            "never reaches its peak. Lower --schedule.warmup_steps, or train for longer."
+        )
 
 
 def progress_line(learner: Learner, step: int, status: str, speed: Mapping[str, Any]) -> str:

@@ -7,7 +7,6 @@ import math
 import time
 
 from lm.console import say
-from lm.data.pipeline.feed import feed
 from lm.training.learner import Learner
 from lm.training.progress import Progress
 from lm.training.schedule import validation_steps
@@ -20,8 +19,8 @@ MOST_WARMING_STEPS = 200
 def _seconds_for(learner: Learner, steps: list[int]) -> float:
     """As the chief measures them, so that all ranks decide alike."""
     began = time.perf_counter()
-    for batches in feed(learner.pipeline, learner.replicas, steps):
-        learner.step(batches, 0.0)
+    for given in learner.feed(steps, lambda _: (0.0, False)):
+        learner.step(given)
         learner.replicas.watchdog.beat()
     learner.read()
     return learner.replicas.from_chief(lambda: time.perf_counter() - began)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,7 +11,7 @@ from lm import console
 from lm.config import Config
 from lm.console import say, warn
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.feed import feed
+from lm.data.pipeline.feed import StepInput
 from lm.errors import UserError
 from lm.parallel.replicas import on_each_device
 from lm.runs.checkpoints import Checkpoint, weights_in
@@ -68,23 +69,21 @@ class Trainer:
         scheduled = validation_steps(config, learner.steps_per_epoch, total if validates else 0)
         validations = (step for step in scheduled if step > progress.step)
         next_validation = next(validations, None)
-        all_batches = feed(learner.pipeline, self.replicas, range(progress.step, total))
+        inputs = self._inputs()
         with console.progress("Training", total, start=progress.step, plain_lines=False) as show:
             while not (finished() or stopped):
                 self.replicas.watchdog.beat()
                 self.run.checkpoints.wait(leave=2)
                 self.recorder.before_step(progress.step + 1)
 
-                rate = learning_rate(config, progress.step, total, learner.steps_per_epoch)
-                rate *= progress.rate_factor
-                batches = self.meter.take(all_batches)
-                share = learner.pipeline.share_of_tokens(batches[0])
-                learner.step(batches, rate * share, progress.averages(config))
+                given = next(inputs)
+                self.meter.count(given)
+                learner.step(given)
                 progress.step += 1
                 stopped = self.stopper.agreed(self.replicas)
 
                 if due(config.print_loss_steps) or progress.step == total:
-                    self._report(rate, clear=due(config.print_loss_steps))
+                    self._report(clear=due(config.print_loss_steps))
                 elif due(config.loss_scale.max_skips):
                     self._checked_reading()
                 if progress.step == next_validation:
@@ -101,7 +100,24 @@ class Trainer:
             return "early_stopping" if progress.step < total else None
         return stopped
 
-    def _report(self, rate: float, clear: bool) -> None:
+    def _controls(self, progress: Progress, step: int) -> tuple[float, bool]:
+        learner = self.learner
+        rate = learning_rate(self.config, step, learner.total_steps, learner.steps_per_epoch)
+        return rate * progress.rate_factor, progress.averages(self.config, step)
+
+    def _inputs(self) -> Iterator[StepInput]:
+        """The controls are sent ahead with the batches, so a validation that changes them begins a
+        new feed."""
+        progress = self.progress
+        while True:
+            sent = copy.copy(progress)
+            steps = range(progress.step, self.learner.total_steps)
+            for given in self.learner.feed(steps, functools.partial(self._controls, sent)):
+                yield given
+                if (progress.rate_factor, progress.averaging) != (sent.rate_factor, sent.averaging):
+                    break
+
+    def _report(self, clear: bool) -> None:
         """Unless it is to `clear` them, the next report covers these steps too."""
         learner, progress = self.learner, self.progress
         reading, speed = self._checked_reading(), self.meter.read()
@@ -110,7 +126,7 @@ class Trainer:
             "step": progress.step,
             "split": "train",
             **reading._asdict(),
-            "learning_rate": rate,
+            "learning_rate": self._controls(progress, progress.step - 1)[0],
         }
         del record["skipped_in_a_row"]
         record["epoch"] = progress.step / learner.steps_per_epoch

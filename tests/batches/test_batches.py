@@ -7,7 +7,8 @@ import pytest
 
 import lm
 from lm.data.corpus.prepare import prepare
-from lm.data.pipeline import buckets
+from lm.data.pipeline import buckets, negatives
+from lm.data.pipeline.dataset import Loader
 from lm.data.pipeline.draws import inclusion_chances, uniform
 from lm.data.pipeline.next_token import WindowPipeline
 from lm.data.pipeline.windows import Windows
@@ -73,15 +74,15 @@ def test_a_classifiers_batches_equal_the_oracles(tmp_path):
 
 def test_the_pipeline_stays_on_the_host_under_a_gpus_scope_and_runs_no_python(text_folder):
     pipeline, _ = both(*CASES[2], text_folder)
-    pipeline.at(0)  # The padding is surveyed eagerly.
+    loader = Loader(pipeline, [0])
 
     @tf.function(autograph=False)
     def on_a_gpu():
         with tf.device("/GPU:0"):
-            pipeline.dataset(range(3), [0])
+            loader.dataset(range(3), lambda _: [0])
 
     ops = [op for op, _ in walk(on_a_gpu.get_concrete_function().graph)]
-    assert {"MapDataset", "PrefetchDataset", "Unique"} <= {op.type for op in ops}
+    assert {"MapDataset", "PrefetchDataset", "DenseBincount"} <= {op.type for op in ops}
     assert {op.device for op in ops if "Dataset" in op.type} == {"/device:CPU:0"}
     assert not [op for op in ops if "GPU" in op.device or re.search("PyFunc|Generator", op.type)]
 
@@ -127,6 +128,12 @@ def test_an_epoch_reads_each_target_at_most_once_and_streams_follow_on(data):
     follows = [bool((read(step - 1)[:, -1] == read(step)[:, 0]).all()) for step in steps]
     assert follows == [windows.carries_state(step) for step in steps]
     assert len({read(step).shape for step in steps}) == (4 if "varied_windows" in data else 1)
+
+
+def test_the_samplers_search_finds_what_a_plain_one_does(zipfian):
+    ours, plain = (kind(zipfian.counts, 8192, 0.75) for kind in (negatives.Sampler, Sampler))
+    for u in [1e-6, 0.25, np.nextafter(0.25, 0), 1 - 1e-6, *np.random.default_rng(0).random(20)]:
+        assert np.array_equal(ours.draw(tf.constant(u, tf.float64)).words, plain.draw(u)[0])
 
 
 def test_negatives_are_distinct_and_drawn_with_their_stated_chances():

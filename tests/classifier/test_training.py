@@ -6,7 +6,6 @@ import pytest
 import lm
 from lm import resolve
 from lm.cli import arguments
-from lm.data.pipeline.feed import feed
 from lm.framework import tf
 from lm.model.dropout import Dropout
 from lm.model.embedding import word_vectors
@@ -19,7 +18,7 @@ from lm.tasks.classifier.order import framed
 from lm.tensors import map_leaves
 from lm.training.learner import Learner
 from tests import reference
-from tests.support import assert_identical, metrics
+from tests.support import assert_identical, metrics, take_steps
 
 
 def settings_and_corpus(*flags):
@@ -107,7 +106,7 @@ def test_an_epoch_has_each_text_in_batches_of_few_shapes(labelled):
 def test_lower_layers_learn_and_decay_more_slowly(labelled):
     learner = learner_for(*labelled, "--optimizer.weight_decay=0.5")
     before = {name: value.numpy() for name, value in learner.variables[0].model().items()}
-    learner.step(next(feed(learner.pipeline, learner.replicas, [0])), 0.01)
+    take_steps(learner, [0], 0.01)
     after = learner.variables[0].model()
     for name, rate in [
         ("classifier/kernel", 0.01),

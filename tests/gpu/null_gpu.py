@@ -6,12 +6,19 @@
 TensorFlow finds GPUs, and runs its real GPU code: placement, kernel look-up, XLA's compiler down to
 ptxas, the allocator and the NCCL manager. No value that a kernel should have written means anything.
 
-    LSTM_LM_GPUS       set for the command to `real` or `null`; give `null` to insist on those
-    NULL_CUDA_GPUS     devices (2)
-    NULL_CUDA_SM       compute capability times ten (80)
-    NULL_CUDA_GIB      memory of each (16)
-    NULL_CUDA_COUNTS   a file to which each process adds its counts at exit, as a line of JSON
-    NULL_CUDA_TRACE    print each RNN descriptor, and each function that falls to doing nothing
+    LSTM_LM_GPUS         set for the command to `real` or `null`; give `null` to insist on those
+    NULL_CUDA_GPUS       devices (2)
+    NULL_CUDA_SM         compute capability times ten (80)
+    NULL_CUDA_GIB        memory of each (16)
+    NULL_CUDA_DRIVER     the driver's CUDA version (12090); below 12050 it refuses PTX 8.5
+    NULL_CUDA_COUNTS     a file to which each process adds its counts at exit, as a line of JSON
+    NULL_CUDA_TRACE      print each RNN descriptor, and each function that falls to doing nothing
+
+Streams and events follow a clock with made-up durations, which shows who waits for whom:
+
+    NULL_CUDA_RNN_MS     how long a cuDNN forward call takes (0); a backward one takes 1.5 times that
+    NULL_CUDA_REDUCE_MS  how long an all-reduce takes (0)
+    NULL_CUDA_TIMELINE   a file that gets a line for each of those calls: see timeline.py
 """
 
 import hashlib

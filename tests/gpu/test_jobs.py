@@ -9,6 +9,8 @@ import pytest
 
 import lm
 from lm.cli.check import write_text
+from lm.data.pipeline.dataset import STEPS_A_COPY
+from tests.gpu.timeline import our_copies
 from tests.support import (
     ROOT,
     RUN,
@@ -53,8 +55,10 @@ def test_the_headline_command_and_the_cost_of_its_steps(
         return
     each = {name: (totals[1][name] - totals[0][name]) / (48 * 2) for name in totals[0]}
     assert (each["to_host"], each["waits"], each["modules"]) == (0, 0, 0)
-    assert (each["all_reduces"], each["rnn_calls"]) == (4, 9)  # The head's sum, and each layer's.
-    assert 0 < each["launches"] <= 209
+    # The head's sum, and each layer's; and three calls for each layer in each of four microbatches.
+    assert (each["all_reduces"], each["rnn_calls"]) == (4, 36)
+    assert our_copies(each) == 1 / STEPS_A_COPY
+    assert 0 < each["launches"] <= 4 * 209
 
 
 @pytest.mark.parametrize("backend", ["horovod", "workers"])
@@ -68,9 +72,6 @@ def test_two_processes(backend, tiny, real, tmp_path):
         )
     elif importlib.util.find_spec("horovod"):
         commands, environments = [[*RUN, *flags, "--use_horovod"]] * 2, slurm_environments(2)
-        for rank, each in enumerate(environments):  # As --gpus-per-task=1 leaves it in Slurm 23.11.
-            each |= {"SLURM_TRES_PER_TASK": "gres/gpu:1", "NULL_CUDA_GPUS": "1"}
-            each["CUDA_VISIBLE_DEVICES"] = str(rank)
     else:
         pytest.skip("run `make horovod`")
     with started(commands, environments) as processes:
@@ -81,6 +82,14 @@ def test_two_processes(backend, tiny, real, tmp_path):
         changes = {"model.softmax": "sampled", "logdir": tmp_path / "cpu"}
         expected = lm.train(lm.load_config(tiny.partition("=")[2], changes))["loss"]
         assert metrics(tmp_path / "run")[-1]["loss"] == pytest.approx(expected, abs=1e-2)
+
+
+def test_slurm_ranks_that_each_see_one_gpu_are_told_to_ask_for_the_nodes(null, tiny):
+    pytest.importorskip("horovod")
+    flags = [tiny, "--device=gpu", "--use_horovod", "--benchmark"]
+    environments = [each | {"NULL_CUDA_GPUS": "1"} for each in slurm_environments(2)]
+    with started([[*RUN, *flags]] * 2, environments) as processes:
+        assert all("--gpus-per-node=2" in err for _, err in finish(processes, code=2))
 
 
 @pytest.mark.parametrize(
@@ -97,9 +106,17 @@ def test_two_processes(backend, tiny, real, tmp_path):
 def test_a_compute_capability_trains_or_is_refused(capability, dtype, null, tiny):
     """All the other tests have 8.0."""
     flags = [tiny, "--device=gpu", "--num_gpus=1", "--benchmark", f"--dtype={dtype or 'mixed'}"]
-    _, err = execute(*RUN, *flags, env={"NULL_CUDA_SM": str(capability)}, code=0 if dtype else 2)
+    oldest_driver = "12050" if capability >= 90 else "12020"
+    env = {"NULL_CUDA_SM": str(capability), "NULL_CUDA_DRIVER": oldest_driver}
+    _, err = execute(*RUN, *flags, env=env, code=0 if dtype else 2)
     refusal = f"cannot compile for compute capability {capability / 10}"
     assert ("Kernel:     cuDNN" if dtype else refusal) in err
+
+
+def test_an_h100_with_driver_550_is_refused_for_its_driver(null, tiny):
+    flags = [tiny, "--device=gpu", "--benchmark"]
+    _, err = execute(*RUN, *flags, env={"NULL_CUDA_SM": "90", "NULL_CUDA_DRIVER": "12040"}, code=2)
+    assert "driver 555 or later" in err and "has CUDA 12.4" in err and "cuDNN" not in err
 
 
 def test_the_cause_of_an_abort_in_xla_is_shown(null):

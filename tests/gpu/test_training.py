@@ -6,15 +6,14 @@ import pytest
 from tensorflow.python.framework import op_callbacks
 
 import lm
-from lm.data.pipeline.feed import feed
 from lm.framework import tf
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas
 from lm.training.forecast import footprint_of
 from lm.training.learner import Learner
+from tests.gpu.timeline import our_copies, steps_of
 from tests.openseq2seq.test_drop_in import EVERY_KEY
-from tests.parallel.test_exchange import layers_waited_for
-from tests.support import metrics, write_corpus
+from tests.support import metrics, take_steps, traced_step, write_corpus
 from tests.training.test_graph import walk
 
 STEPS = ["--mode=train_eval", "--max_steps=8", "--loss_scale.initial=1024"]
@@ -23,8 +22,9 @@ SETTINGS = {
     "cuDNN in float32": [
         "model.cell=gru model.softmax=full model.tied=false optimizer.kind=rmsprop dropout.table=0.1 "
         "dropout.input_weight=0.1 dropout.locked=false optimizer.larc.eta=0.1 "
-        "model.spelling_vectors=8 model.longest_memory=20",
-        "model.softmax=adaptive dtype=mixed_bfloat16 optimizer.kind=muon averaging.kind=moving",
+        "model.spelling_vectors=8 model.longest_memory=20 iter_size=3",
+        "model.softmax=adaptive dtype=mixed_bfloat16 optimizer.kind=muon averaging.kind=moving "
+        "iter_size=3",
     ],
     "cuDNN in float16": [
         "model.softmax=sampled dtype=mixed loss_scaling=LogMax optimizer.kind=adamw "
@@ -67,12 +67,13 @@ def train(command, real, tmp_path, before_steps):
 @pytest.mark.parametrize(
     ("kernel", "settings"), [(k, each) for k, group in SETTINGS.items() for each in group]
 )
-def test_steps_neither_copy_to_the_host_nor_compile(kernel, settings, tiny, train, real):
+def test_steps_neither_copy_nor_compile(kernel, settings, tiny, train, real):
     done = train(tiny, *(f"--{setting}" for setting in settings.split()))
-    assert kernel in done.err
+    assert kernel in done.err and "rows at once, and is well used from" in done.err
     if not real:
         assert done.counts["launches"] > 0
         assert (done.counts["to_host"], done.counts["waits"], done.counts["modules"]) == (0, 0, 0)
+        assert our_copies(done.counts) == 0  # The first step's copy has brought all eight.
         assert bool(done.counts["rnn_calls"]) == ("off" not in kernel)
 
 
@@ -96,9 +97,31 @@ def test_the_benchmark_times_no_compilation(null, tiny, command, before_steps, c
     assert (counts() - before_steps[4])["modules"] == 0
 
 
-def test_the_exchange_overlaps_cudnns_backward_pass(text_folder):
-    changes = {"device": "gpu", "dtype": "mixed", "model.softmax": "sampled"}
-    assert layers_waited_for(text_folder, changes) == [0, 1, 2, 3]
+@pytest.mark.parametrize("more", [[], ["--iter_size=3", "--data.sentences"]], ids=" ".join)
+def test_the_gpus_work_side_by_side_and_sum_during_the_backward_pass(
+    more, null, tiny, command, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NULL_CUDA_RNN_MS", "40")
+    monkeypatch.setenv("NULL_CUDA_REDUCE_MS", "20")
+    monkeypatch.setenv("NULL_CUDA_TIMELINE", str(timeline := tmp_path / "timeline"))
+    flags = ["--model.layers=16,16,16,16", "--model.softmax=sampled", *more]
+    command(tiny, *flags, "--device=gpu", "--num_gpus=2", "--benchmark", "--bench_steps=4")
+    first, second = (steps_of(timeline, device)[-3:] for device in (0, 1))
+
+    def sums_overlap(step):
+        """The head's sum goes with the top layer, and the last one with none."""
+        layers = [call for call in step if call.kind == "backward"][-4:]
+        *sums, _ = (call for call in step if call.kind == "all_reduce")
+        return all(x.start < layer.end for x, layer in zip(sums, layers, strict=True))
+
+    def keeps_up(step, other):
+        """No layer starts after the other GPU has ended the next."""
+        ours, theirs = ([x for x in each if x.kind != "all_reduce"] for each in (step, other))
+        return all(x.start < later.end for x, later in zip(ours, theirs[1:], strict=False))
+
+    assert all(map(sums_overlap, first + second))
+    # A busy machine may hold up one GPU's thread, but not in every step.
+    assert any(map(keeps_up, first, second)) and any(map(keeps_up, second, first))
 
 
 def test_a_classifier_trains_through_cudnn_and_is_used(labelled, trained, train, command, real):
@@ -106,6 +129,8 @@ def test_a_classifier_trains_through_cudnn_and_is_used(labelled, trained, train,
     done = train(*labelled, *flags)
     assert "Kernel:     cuDNN in float16" in done.err and done.result["examples"] == 61
     assert real or (done.counts["rnn_calls"] and done.counts["to_host"] == 0)
+    # All are cuDNN's own: a window of a long text has one more forward call than `our_copies` knows.
+    assert done.counts["to_device"] <= done.counts["rnn_calls"] * 3 / 4
     run = f"--logdir={trained.parent / 'gpu'}"
     assert command(run, "--mode=infer", "--prompt=w1", "--device=gpu").result["text"] == "w1"
 
@@ -165,17 +190,16 @@ def test_each_dataset_op_runs_on_the_host_and_only_dense_tensors_leave_it(zipfia
     assert {"TensorSliceDataset", "MapDataset", "PrefetchDataset", "IteratorGetNext"} <= set(made)
     assert set().union(*made.values()) == {"CPU:0"}
 
-    batches = next(feed(learner.pipeline, learner.replicas, [0]))
-    tensors = [x for x in tf.nest.flatten(batches) if x is not None]
-    assert {(x.backing_device[-5:], x.dtype) for x in tensors} == {
-        ("GPU:0", tf.int64),
+    (packed,) = next(learner.feed([0], lambda _: (0, False))).packed
+    assert [(x.backing_device[-5:], x.dtype) for x in packed] == [
         ("GPU:0", tf.float32),
-    }
-    step = [op.type for op, _ in walk(learner.graph(batches).graph)]
+        ("CPU:0", tf.int32),
+    ]
+    step = [op.type for op, _ in walk(traced_step(learner))]
     assert "CudnnRNNV3" in step and not re.search("Dataset|Iterator", " ".join(step))
 
     # The control: the same dataset, sent to the GPU.
-    dataset, _ = learner.pipeline.dataset([0], [0])
+    dataset, _ = learner.loader.dataset([0], lambda _: [0])
     message = "No unary variant device copy function found.*DatasetVariantWrapper"
     with tf.device("/GPU:0"), pytest.raises(tf.errors.OpError, match=message):
         tf.identity(tf.data.experimental.to_variant(dataset))
@@ -188,8 +212,7 @@ def test_one_replica_of_eight_needs_the_memory_that_its_plan_says(name, zipfian)
     before = tf.config.experimental.get_memory_info("GPU:0")["current"] / 2**30
     learner = Learner(lm.load_config(name), zipfian, Replicas(["/GPU:0"], processes=8))
     tf.config.experimental.reset_memory_stats("GPU:0")
-    for batches in feed(learner.pipeline, learner.replicas, range(2)):
-        learner.step(batches, 0.001)
+    take_steps(learner, range(2), 0.001)
     planned = footprint_of(learner.config, learner.task).on_a_gpu(
         learner.sharding.microbatch_rows, True
     )

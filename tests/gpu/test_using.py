@@ -31,6 +31,8 @@ def test_evaluation_copies_little_to_the_host(evaluate, real, tmp_path):
     done = evaluate(f"--input={text}")
     assert real or 0 < done.counts["to_host_bytes"] <= 16 * done.result["tokens"]
     assert done.counts["to_host"] < 40
+    # Less cuDNN's own. The weights and the check at the start take 50, and the text has 280 windows.
+    assert done.counts["to_device"] - done.counts["rnn_calls"] < 80
 
 
 def test_tf32_is_counted_where_it_is_on(null, counts):

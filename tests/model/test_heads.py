@@ -102,7 +102,11 @@ def test_exact_probabilities_match_the_reference_and_sum_to_one(softmax, kernel)
     hidden = 5 * hidden.numpy().reshape(-1, 8)
     targets = np.tile(np.arange(VOCABULARY), len(hidden))
     tokens = np.arange(len(hidden)).repeat(VOCABULARY)
-    found = kernel(spec)(weights, tf.constant(hidden), tokens, targets)
+    score, found = kernel(spec), np.zeros(len(targets))
+    for turn in score.turns(np.arange(len(targets)), targets):
+        vectors = tf.constant(hidden[tokens[turn.tokens]])
+        terms = score(weights, turn.cluster, vectors, tf.constant(turn.targets))
+        found[turn.tokens[: turn.real]] += terms.numpy()[: turn.real]
     found = found.reshape(len(hidden), VOCABULARY)
     assert_close(
         found, reference.log_probs(reference.doubled(weights), tf.cast(hidden, tf.float64))

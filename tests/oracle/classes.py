@@ -33,6 +33,7 @@ class TextBatches:
     def at(self, step, replicas):
         key, texts = np.array(step_draws(self.config, step)[0]), self._read(step)
         ids, left = in_windows(texts, *self.texts.windows(step))
+        left = left.astype(np.float32)
         touched = np.unique(np.concatenate(texts)).astype(np.int64)
         places = np.searchsorted(touched, ids)
         none = np.zeros(0, np.int64), np.zeros(0, np.float32)

@@ -51,10 +51,10 @@ def test_the_example_is_signalled_saves_is_requeued_and_finishes(slurm, tiny, tm
     assert metrics(run)[-1]["loss"] == pytest.approx(alone["loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize("gpus", ["--gpus-per-task=1", "--gpus-per-node=2"])
-def test_each_task_gets_a_null_gpu(gpus, slurm, tiny):
+def test_each_task_gets_a_null_gpu(slurm, tiny):
     flags = [tiny, "--device=gpu", "--use_horovod", "--benchmark", "--bench_steps=2"]
-    out, err = slurm("srun", "--nodes=1", "--ntasks=2", gpus, *RUN, *flags, env=null_environment())
+    tasks = ["--nodes=1", "--ntasks=2", "--gpus-per-node=2"]
+    out, err = slurm("srun", *tasks, *RUN, *flags, env=null_environment())
     assert json.loads(out)["replicas"] == 2 and "Kernel:     cuDNN" in err
 
 

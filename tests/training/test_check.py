@@ -4,7 +4,7 @@ import re
 import pytest
 
 from lm.cli import check
-from lm.parallel.replicas import Replicas
+from lm.training.exchange import Exchange
 
 SMALL = ["--model.layers=8", "--model.embedding_size=8", "--model.num_sampled=20", "--bptt=8"]
 
@@ -31,11 +31,10 @@ def test_it_passes_sound_replicas_and_fails_a_wrong_sum(command, monkeypatch, ca
     # The reference is a run of its own, and on the CPU whatever was asked for.
     assert len(results) == 1 + len(rows) + 2 and next(iter(results))[-1] == "--device=cpu"
 
-    def without_gradients(self, *groups, sound=Replicas.sum):
-        loss, *gradients = (tensor for group in groups for tensor in group)
-        return sound(self, [loss]) + gradients
+    def without_gradients(self, loss, gradients, sound=Exchange.finish):
+        return sound(self, loss, gradients)[0], gradients
 
-    monkeypatch.setattr(Replicas, "sum", without_gradients)
+    monkeypatch.setattr(Exchange, "finish", without_gradients)
     del results[list(results)[2]]  # Two replicas in float32.
     assert main() == 1
     assert re.findall(r"\| (\d) \| (\w+) .*FAILED", "".join(printed)) == [("2", "float32")]

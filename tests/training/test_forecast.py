@@ -6,7 +6,7 @@ import lm
 from lm.parallel.replicas import Replicas
 from lm.tasks import task_of
 from lm.training import forecast
-from tests.support import last_checkpoint, metrics
+from tests.support import last_checkpoint, metrics, write_corpus
 
 GIB = 2**30
 
@@ -35,9 +35,34 @@ def test_a_plan_for_gpus_needs_none(tiny, labelled, command):
         assert "hours" not in done.result and "cannot be timed here" in done.err
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "epochs"),
+    [("lstm-wkt103-mixed", 1792, 20), ("lstm-wkt103-adaptive", 1024, 14)],
+)
+def test_a_wikitext103_recipe_is_one_experiment_on_any_number_of_gpus(
+    name, rows, epochs, command, tmp_path
+):
+    text = write_corpus(tmp_path, lines=(20_000, 10, 10))
+    flags = [f"--config_file={name}", f"--data_root={text}", "--plan", "--device=gpu", "--bptt=20"]
+    plans = {count: command(*flags, f"--num_gpus={count}") for count in (1, 2, 8, 32)}
+    found = {(x.result["steps"], x.result["global_batch_size"]) for x in plans.values()}
+    tokens = len((text / "train.txt").read_text().split()) + 20_000
+    assert found == {(epochs * (tokens // rows // 20), rows)}
+    assert [count for count, x in plans.items() if "is well used from" in x.err] == [32]
+
+
+def test_a_start_says_when_the_warm_up_outlasts_the_run(tiny, command, untrained, tmp_path):
+    for steps in (30, 31):
+        err = command(
+            tiny, f"--logdir={tmp_path / str(steps)}", f"--schedule.warmup_steps={steps}"
+        ).err
+        assert ("warm-up of 31 steps outlasts the run of 30" in err) == (steps == 31)
+        assert "is well used from" not in err  # It is a CPU.
+
+
 def test_advice_gives_a_batch_that_fits_and_nothing_that_is_followed_already(zipfian):
     def footprint(**changes):
-        config = lm.load_config("lstm-wkt103-mixed", changes)
+        config = lm.load_config("lstm-wkt103-mixed", {"global_batch_size": None} | changes)
         return forecast.footprint_of(
             config, task_of(config).training(zipfian, Replicas(["/CPU:0"]))
         )

@@ -6,7 +6,7 @@ import pytest
 from lm import Config
 from lm.data.pipeline.sharding import Sharding
 from lm.runs.folder import RunFolder
-from tests.support import last_checkpoint
+from tests.support import assert_identical, last_checkpoint
 
 
 def test_each_row_has_one_seat_in_the_fewest_parts_that_fit():
@@ -56,3 +56,17 @@ def test_a_resume_on_other_replicas_keeps_the_global_batch(tiny, command, tmp_pa
     assert RunFolder(tmp_path / "run").config.global_batch_size == 5
     command(*flags)
     assert_alike(tmp_path / "run", tmp_path / "plain")
+
+
+def test_a_resume_keeps_its_batch_under_a_recipe_that_states_another(tiny, command, tmp_path):
+    """As a run of an earlier release does, under the same command."""
+    recipe = tmp_path / "recipe.py"
+    changes = {"global_batch_size": 48, "batch_size_per_gpu": 12}
+    recipe.write_text(f"import lm\nconfig = lm.load_config({tiny.partition('=')[2]!r}, {changes})")
+    command(tiny, f"--logdir={tmp_path / 'plain'}")
+    flags = [f"--logdir={tmp_path / 'run'}", "--continue_learning=auto"]
+    command(tiny, *flags, "--max_steps=10")
+    for steps in (20, 30):
+        err = command(f"--config_file={recipe}", *flags, f"--max_steps={steps}").err
+        assert "Keeping the run's global batch of 6 rows, and not the config's 48" in err
+    assert_identical(tmp_path / "run", tmp_path / "plain")

@@ -5,7 +5,6 @@ import re
 import pytest
 
 import lm
-from lm.data.pipeline.feed import feed
 from lm.framework import tf
 from lm.kernels import exact
 from lm.kernels.plan import plan_for
@@ -15,6 +14,7 @@ from lm.parallel.replicas import Replicas
 from lm.tasks.language_model.scorer import Scorer
 from lm.training.learner import Learner
 from tests.reference import VOCABULARY, random_weights
+from tests.support import traced_step
 
 WORDS = 267_735
 
@@ -24,9 +24,9 @@ def _no_gpu_to_check(monkeypatch):
     monkeypatch.setattr("lm.kernels.check.difference_from_step", lambda *_: 0.0)
 
 
-def walk(graph, in_xla=False):
-    """Each op of a graph and of all that it calls, and whether XLA compiles it."""
-    for op in graph.get_operations():
+def walk(graph, in_xla=False, ops=None):
+    """Each op of a graph, or of its `ops`, and of all that it calls, and whether XLA compiles it."""
+    for op in ops or graph.get_operations():
         yield op, in_xla
         for attribute in op.node_def.attr.values():
             if attribute.func.name:
@@ -48,9 +48,11 @@ def largest(ops):
 
 @pytest.mark.parametrize("softmax", ["sampled", "full", "adaptive"])
 def test_the_full_size_step_traced_for_a_gpu(softmax, zipfian):
-    config = lm.load_config("lstm-wkt103-mixed", {"model.softmax": softmax})
+    config = lm.load_config(
+        "lstm-wkt103-mixed", {"model.softmax": softmax, "global_batch_size": 224}
+    )
     learner = Learner(config, zipfian, Replicas(["/GPU:0"]))
-    ops = list(walk(learner.graph(next(feed(learner.pipeline, learner.replicas, [0]))).graph))
+    ops = list(walk(traced_step(learner)))
     of_datasets = re.compile("Dataset|Iterator|Optional|PyFunc")
     assert not [op.type for op, _ in ops if of_datasets.search(op.type)]
     reading = tf.function(lambda: next(iter(tf.data.Dataset.range(2))), autograph=False)

@@ -143,6 +143,23 @@ def test_bad_continuations_are_refused_and_change_nothing(trained, tiny, tmp_pat
     assert contents(trained) == before
 
 
+def test_a_validations_decision_reaches_the_very_next_step(tiny, tmp_path, command, monkeypatch):
+    """Although its controls had been sent ahead."""
+    sent = []
+
+    def step(learner, given):  # The model stays as it is, so each validation is on a plateau.
+        sent.append(learner.loader.unpacked(given.packed[0], 0, given.shape)[1].numpy().tolist())
+
+    monkeypatch.setattr(Learner, "step", step)
+    flags = ["--mode=train_eval", "--max_steps=12", "--eval_steps=3", "--optimizer.learning_rate=1"]
+    flags += ["--schedule.plateau_patience=1", "--schedule.plateau_factor=0.5"]
+    command(
+        tiny, f"--logdir={tmp_path}", *flags, "--averaging.kind=asgd", "--averaging.start_step=4"
+    )
+    rates = [1] * 6 + [0.5] * 3 + [0.25] * 3
+    assert sent == [[rate, step >= 4] for step, rate in enumerate(rates)]
+
+
 def test_bad_starts_leave_no_run_folder(tiny, tmp_path, command):
     for flags, cause in [
         (["--batch_size_per_gpu=5000"], "larger than the corpus"),

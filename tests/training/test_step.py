@@ -1,11 +1,8 @@
-import itertools
-
 import numpy as np
 import pytest
 
 from lm import UserError
 from lm.data.corpus.prepare import prepare
-from lm.data.pipeline.feed import feed
 from lm.framework import tf
 from lm.model.spec import SPELLING
 from lm.model.spelling import spelling_of
@@ -33,9 +30,8 @@ def build(text_folder):
 
 
 def train(learner, first, last):
-    for batches in feed(learner.pipeline, learner.replicas, range(first, last)):
-        learner.step(batches, learner.config.optimizer.learning_rate, averaging=True)
-    return learner
+    rate = learner.config.optimizer.learning_rate
+    return support.take_steps(learner, range(first, last), rate, averaging=True)
 
 
 def validation_loss(learner):
@@ -159,7 +155,7 @@ def test_large_scales_keep_the_gradients_of_a_very_large_batch(build):
 
     def gradient(dtype, scale):
         learner = build(dtype=dtype, loss_scaling=scale * 60 / 172_032)
-        batch = next(feed(learner.pipeline, learner.replicas, range(0, 1)))[0]
+        (batch,) = learner.pipeline.at(0)
         (_, found), _ = traced(learner.train_step.loss_and_grads)(learner.variables[0].state, batch)
         return found["layer_0/recurrent"].numpy() / learner.read().loss_scale
 
@@ -197,7 +193,8 @@ def test_words_that_catch_up_equal_dense_decay_and_averaging(build, kind):
     gradients = traced(learner.train_step.loss_and_grads)
     weights = {k.removeprefix("weights/"): v for k, v in weights_of(state).items()}
     average = dict(weights)
-    for step, (batch,) in enumerate(feed(learner.pipeline, learner.replicas, range(0, 25))):
+    inputs = learner.feed(range(25), lambda step: (1 - step / 30, step >= 10))
+    for step, (batch,) in enumerate(learner.pipeline.batches(range(25), [0])):
         rate, block = 1 - step / 30, batch.sample.touched.numpy()
         rows = {k: v[block % words] if k.startswith("output") else v for k, v in weights.items()}
         (_, found), _ = gradients(state.state._replace(params=map_leaves(tf.constant, rows)), batch)
@@ -212,7 +209,7 @@ def test_words_that_catch_up_equal_dense_decay_and_averaging(build, kind):
                 gradient = tf.math.unsorted_segment_sum(gradient, block, words + 1).numpy()[:-1]
             weights[name] = value * (1 if "bias" in name else 1 - rate * 0.05) - rate * gradient
             average[name] = kept * average[name] + (1 - kept) * weights[name]
-        learner.step((batch,), rate, averaging=step >= 10)
+        learner.step(next(inputs))
     for name, value in state.model().items():
         np.testing.assert_allclose(value, average[name], atol=2e-5)
 
@@ -227,7 +224,7 @@ def test_steps_on_sentences_equal_the_reference_and_the_pure_step(build):
     w, state = reference.doubled(first), None
     pure = initial_state(config, learner.spec, first, learner.sharding)
     controls = Controls(tf.constant(0.5), tf.constant(0.0))
-    for step, (batch,) in enumerate(feed(learner.pipeline, learner.replicas, range(2))):
+    for step, (batch,) in enumerate(learner.pipeline.batches(range(2), [0])):
         ids = window(learner, step)
         assert (ids[1:-1] == eos).any()
         with tf.GradientTape() as tape:
@@ -237,7 +234,7 @@ def test_steps_on_sentences_equal_the_reference_and_the_pure_step(build):
             loss = tf.reduce_mean(reference.losses(w, hidden, ids[1:]))
         for name, gradient in tape.gradient(loss, w).items():
             w[name].assign_sub(0.5 * 3 * gradient)
-        pure = traced(learner.train_step.__call__)(pure, batch, controls, itertools.chain)
+        pure = traced(learner.train_step.__call__)(pure, batch, controls)
     reference.assert_close(train(learner, 0, 2).variables[0].model(), w)
     reference.assert_close(pure.params, w)
 
@@ -294,21 +291,14 @@ def test_the_touched_words_get_their_own_spelling(build):
         },
     ],
 )
-def test_the_reported_bytes_are_those_that_are_summed(build, settings):
-    learner, sizes = build(replicas=2, **settings), []
-    batch = next(feed(learner.pipeline, learner.replicas, [0]))[0]
+def test_the_reported_bytes_are_those_that_are_summed(build, settings, monkeypatch):
+    learner, sent = build(replicas=2, **settings), {}
 
-    def all_sum(*groups):
-        tensors = list(itertools.chain(*groups))
-        sizes.extend(tf.size(each) * each.dtype.size for each in tensors[1:])
-        return tensors
+    def all_reduce(flat, name):
+        size = tf.size(flat) * flat.dtype.size
+        tf.numpy_function(lambda x: sent.update({name: x}), [size], [], stateful=True)
+        return flat
 
-    @traced
-    def count():
-        def step(state):
-            return learner.train_step(state, batch, Controls(tf.zeros([]), tf.zeros([])), all_sum)
-
-        learner.variables[0].apply(step, batch.touched)
-        return sum(sizes)
-
-    assert bytes_exchanged(learner, batch) == count()
+    monkeypatch.setattr(learner.replicas, "_all_reduce", all_reduce)
+    learner.step(given := next(learner.feed([0], lambda _: (0, False))))
+    assert bytes_exchanged(learner, given.touched) == sum(sent.values()) - 4  # Less the loss.

@@ -52,16 +52,20 @@ def members(inside: Tensor, sizes: Tensor) -> Tensor:
     )
 
 
-def _sums(ids: Tensor, weights: Tensor, vocab_size: int) -> Tensor:
-    """For each word. Given a vector in place of one row, the op would fill bins for each core."""
-    size = tf.constant(vocab_size, tf.int64)
-    row, weights = (tf.expand_dims(x, 0) for x in (ids, weights))
-    return tf.squeeze(tf.raw_ops.DenseBincount(input=row, size=size, weights=weights), 0)
+def distinct(ids: Tensor, vocab_size: int) -> Tensor:
+    """In rising order, those of the flat `ids` that are in the vocabulary. `tf.unique` does not sort
+    them, and is slower on a large batch."""
+    # Given a vector in place of one row, the op would fill bins for each core.
+    marks = tf.raw_ops.DenseBincount(
+        input=tf.expand_dims(ids, 0),
+        size=tf.constant(vocab_size, ids.dtype),
+        weights=tf.zeros([0], tf.int32),
+        binary_output=True,
+    )
+    return tf.reshape(tf.where(tf.cast(tf.reshape(marks, [-1]), tf.bool)), [-1])
 
 
-def distinct(ids: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """Those of the flat `ids` in rising order, and each id's index among them. `tf.unique` does not
-    sort them, and is slower on a large batch."""
-    found = tf.squeeze(tf.where(_sums(ids, tf.zeros([0], tf.int32), vocab_size)), 1)
-    indices = _sums(found, tf.range(tf.size(found)), vocab_size)
-    return found, tf.cast(tf.gather(indices, ids), tf.int64)
+def indices_in(touched: Tensor, ids: Tensor) -> Tensor:
+    """Of `ids` of any shape, among the rising `touched`."""
+    found = tf.searchsorted(touched, tf.reshape(ids, [-1]), out_type=tf.int64)
+    return tf.reshape(found, tf.shape(ids))

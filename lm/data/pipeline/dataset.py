@@ -3,30 +3,41 @@
 The table holds all that is left to chance, and does not depend on the text. The `map` is made of
 TensorFlow's own ops, and does all that touches the text. So a resume needs no iterator's state,
 and no process needs to know what another has read.
+
+An element holds several steps, packed into one tensor for each replica: see `feed`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from lm.data.pipeline.batch import Batch
+from lm.data.pipeline.packing import Packed, pack, unpack
 from lm.data.pipeline.sharding import Sharding
 from lm.data.text.tokenizer import Ids
 from lm.framework import tf, use_up_notices
-from lm.tensors import Tensor, map_leaves
+from lm.tensors import Tensor, map_leaves, traced
 
 HOST = "/CPU:0"
 """A dataset that is made under a GPU's scope is copied there, which TensorFlow cannot do."""
 TABLE_STEPS, TABLE_NUMBERS = 4096, 1 << 21
 """The most in one table. A longer run is a chain of datasets."""
+STEPS_A_COPY = 8
 ALIGNMENT = 64
 """TensorFlow aborts on memory that starts elsewhere. A mapped file starts on a page."""
-Batches = tuple[Batch[Tensor], ...]
-"""One step's, for each of this process's replicas."""
 Order = TypeVar("Order", bound=tuple[Any, ...])
+ControlsAt = Callable[[int], Sequence[float]]
+"""For a step: the numbers that travel with its batch, such as the learning rate."""
+
+
+class HostBatch(Protocol):
+    """A replica's batch as the host makes it: a nest of tensors, without what the device can derive."""
+
+    @property
+    def touched(self) -> Tensor | None: ...
 
 
 class Pipeline(ABC, Generic[Order]):
@@ -40,58 +51,98 @@ class Pipeline(ABC, Generic[Order]):
         """The step's row of the table."""
 
     @abstractmethod
-    def builder(self, replicas: Sequence[int]) -> Callable[[Order], Batches]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[Order], Sequence[HostBatch]]:
         """What the `map` runs: from a row of the table to a batch for each of these replicas."""
 
     @abstractmethod
-    def shape_at(self, step: int) -> object:
+    def shape_at(self, step: int) -> Any:
         """The same for all steps that one traced graph serves."""
 
-    def share_of_tokens(self, batch: Batch[Any]) -> float:
-        """Its size, as a multiple of the usual. The learning rate follows it."""
+    @abstractmethod
+    def expanded(self, batch: Any, replica: int, shape: Any) -> Batch[Tensor]:
+        """On the device: the whole of a `HostBatch`, with the sizes that `shape` fixes."""
+
+    def share_of_tokens(self, shape: Any) -> float:
+        """A batch's size, as a multiple of the usual. The learning rate follows it."""
         return 1.0
 
-    def dataset(
+    def batches(
         self, steps: Sequence[int], replicas: Sequence[int]
-    ) -> tuple[tf.data.Dataset, Batches]:
-        """Each element is a flat tuple of tensors, which an iterator hands over several times faster
-        than a nested one. So this also gives the batches, with an index in each tensor's place."""
-        orders = [self.order(step) for step in steps]
+    ) -> Iterator[tuple[Batch[Tensor], ...]]:
+        """As the step would see them, for a reader outside it."""
+        loader = Loader(self, replicas)
+        for chunk in loader.chunks(steps, lambda _: [0]):
+            for i, shape in enumerate(chunk.shapes):
+                packed = (Packed(each.words[i], each.header[i]) for each in chunk.packed)
+                yield tuple(loader.unpacked(each, k, shape)[0] for k, each in enumerate(packed))
+
+    def at(self, step: int, replicas: Sequence[int] = (0,)) -> tuple[Batch[Tensor], ...]:
+        return next(self.batches([step], replicas))
+
+
+class Chunk(NamedTuple):
+    """Up to `STEPS_A_COPY` steps, in the host's memory."""
+
+    shapes: list[Any]
+    touched: list[int]
+    """How many words each step holds, or 0 if it has no sample."""
+    packed: tuple[Packed, ...]
+    """For each replica, with the steps on a first axis."""
+
+
+class Loader:
+    """A pipeline as tf.data runs it, for some replicas. Its `map` is traced once."""
+
+    def __init__(self, pipeline: Pipeline[Any], replicas: Sequence[int]) -> None:
+        self.pipeline, self.replicas = pipeline, replicas
+        self._build = pipeline.builder(replicas)
+        self._map = traced(self._packed)
+        self._specs: Any = None
+
+    def _packed(self, order: Any, controls: Tensor) -> tuple[Tensor, tuple[Packed, ...]]:
+        batches = self._build(order)
+        self._specs = map_leaves(lambda x: tf.TensorSpec(x.shape, x.dtype), (batches[0], controls))
+        touched = batches[0].touched
+        size = tf.constant(0) if touched is None else tf.size(touched)
+        return size, tuple(pack((batch, controls)) for batch in batches)
+
+    def unpacked(self, packed: Packed, index: int, shape: Any) -> tuple[Batch[Tensor], Tensor]:
+        """One step's batch and controls for `replicas[index]`, on the current device."""
+        batch, controls = unpack(packed, self._specs)
+        return self.pipeline.expanded(batch, self.replicas[index], shape), controls
+
+    def dataset(
+        self, steps: Sequence[int], controls_at: ControlsAt
+    ) -> tuple[tf.data.Dataset, list[Any]]:
+        """And each step's shape."""
+        pipeline = self.pipeline
+        rows = [(pipeline.order(x), controls_at(x), pipeline.shape_at(x)) for x in steps]
+        orders, controls, shapes = zip(*rows, strict=True)
         table = type(orders[0])(*map(np.array, zip(*orders, strict=True)))
-        build, layout = self.builder(replicas), []
-
-        @tf.autograph.experimental.do_not_convert
-        def flat(order: Order) -> tuple[Tensor, ...]:
-            batches = build(order)
-            tensors = {id(x): x for x in tf.nest.flatten(batches) if x is not None}
-            layout.append(map_leaves(lambda x: list(tensors).index(id(x)), batches))
-            return tuple(tensors.values())
-
         options = tf.data.Options()
         options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False  # Slow, for no gain.
         # The step's own kernels need the cores, and these small ops would queue behind them.
         options.threading.private_threadpool_size = 1
         options.threading.max_intra_op_parallelism = 1
         with tf.device(HOST):
-            rows = tf.data.Dataset.from_tensor_slices((table,))
-            return rows.map(flat).prefetch(2).with_options(options), layout[0]
+            dataset = tf.data.Dataset.from_tensor_slices((table, np.array(controls, np.float32)))
+            dataset = dataset.map(self._map).padded_batch(STEPS_A_COPY).prefetch(1)
+            return dataset.with_options(options), list(shapes)
 
-    def batches(self, steps: Sequence[int], replicas: Sequence[int]) -> Iterator[Batches]:
-        """In the host's memory."""
+    def chunks(self, steps: Sequence[int], controls_at: ControlsAt) -> Iterator[Chunk]:
         use_up_notices(tf.int64)
-        size = max(1, min(TABLE_STEPS, TABLE_NUMBERS // self.sharding.global_batch))
+        size = max(1, min(TABLE_STEPS, TABLE_NUMBERS // self.pipeline.sharding.global_batch))
         for first in range(0, len(steps), size):
-            dataset, layout = self.dataset(steps[first : first + size], replicas)
+            dataset, shapes = self.dataset(steps[first : first + size], controls_at)
             with tf.device(HOST):
                 iterator = iter(dataset)
             try:
-                for tensors in iterator:
-                    yield map_leaves(tensors.__getitem__, layout)
+                for number, (touched, packed) in enumerate(iterator):
+                    own = shapes[number * STEPS_A_COPY : (number + 1) * STEPS_A_COPY]
+                    yield Chunk(own, touched.numpy().tolist(), packed)
             finally:
                 del iterator, dataset  # They must end while the corpus is mapped: see `Mapped`.
-
-    def at(self, step: int, replicas: Sequence[int] = (0,)) -> Batches:
-        return next(self.batches([step], replicas))
 
 
 class Mapped:
@@ -107,9 +158,9 @@ class Mapped:
             self._tensor = tf.constant(ids) if ids.ctypes.data % ALIGNMENT else _shared(ids)
             self._variable = tf.Variable(self._tensor, trainable=False)
 
-    def take(self, positions: Tensor) -> Tensor:
+    def take(self, positions: Tensor, dtype: tf.DType) -> Tensor:
         # A gather from the variable itself would make it copy its content.
-        return tf.cast(tf.gather(self._variable.read_value(), positions), tf.int64)
+        return tf.cast(tf.gather(self._variable.read_value(), positions), dtype)
 
 
 def _shared(ids: Ids) -> Tensor:

@@ -1,65 +1,79 @@
-"""Batches go from the host to their devices a little ahead of the step, as plain tensors."""
+"""Input goes from the host to its devices in a background thread, ahead of the work that needs it.
 
+TensorFlow starts a copy to a GPU only when all that is queued there has run, and blocks until it is
+done. So a copy carries several steps, and is asked for while the steps before them are still to be
+queued. tf.data's own `prefetch_to_device` would bring a dataset's handle to the device.
+"""
+
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from lm.data.pipeline.batch import Batch
-from lm.data.pipeline.dataset import HOST, Batches, Pipeline
+from numpy.typing import NDArray
+
+from lm.data.pipeline.dataset import HOST, Chunk, ControlsAt, Loader
+from lm.data.pipeline.packing import Packed, copy_together
 from lm.framework import tf
-from lm.parallel.replicas import Replicas
-from lm.tensors import Tensor, map_leaves
+from lm.tensors import Tensor
 
 AHEAD = 2
+"""Copies that are made or under way."""
+T = TypeVar("T")
 
 
-def _sent(batch: Batch[Tensor], device: str) -> Batch[Tensor]:
-    if device == HOST:
-        return batch
-    with tf.device(device):
-        leaves = [x for x in tf.nest.flatten(batch) if x is not None and x.dtype != tf.int32]
-        copies = iter(tf.identity_n(leaves))
-        # A GPU's ops read int32 from the host. Only `identity` leaves it there.
-        return map_leaves(lambda x: tf.identity(x) if x.dtype == tf.int32 else next(copies), batch)
+class StepInput(NamedTuple):
+    packed: tuple[Packed, ...]
+    """For each of this process's replicas: its batch and the step's controls, on its device."""
+    shape: Any
+    touched: int
+    """How many words the step holds, or 0 if it has no sample."""
+    data_wait: float = 0.0
+    """Seconds that the caller waited for tf.data. A wait for a copy is one for the device."""
 
 
-def feed(pipeline: Pipeline[Any], replicas: Replicas, steps: Sequence[int]) -> Iterator[Batches]:
-    """tf.data's own `prefetch_to_device` would bring a dataset's handle to the device."""
-    on_the_host = pipeline.batches(steps, replicas.local)
-
-    def fetch() -> Batches:
-        return tuple(map(_sent, next(on_the_host), replicas.devices))
-
+def _read_ahead(items: Iterator[T]) -> Iterator[T]:
     with ThreadPoolExecutor(1) as thread:
-        ahead = deque(thread.submit(fetch) for _ in steps[:AHEAD])
-        for _ in steps[AHEAD:]:
-            ahead.append(thread.submit(fetch))
-            yield ahead.popleft().result()
-        yield from (each.result() for each in ahead)
+        ahead = deque(thread.submit(next, items, None) for _ in range(AHEAD))
+        while (item := ahead.popleft().result()) is not None:
+            ahead.append(thread.submit(next, items, None))
+            yield item
 
 
-def shape_of(batch: Batch[Tensor]) -> tuple[int, bool]:
-    """The length of its windows, and whether a row has several."""
-    _, *windows, time, _ = batch.microbatches.inputs.shape
-    return time, windows > [1]
+def _copied(steps: Packed, device: str) -> list[Packed]:
+    with tf.device(device):
+        words = tf.unstack(steps.words)
+    with tf.device(HOST):
+        return list(map(Packed, words, tf.unstack(steps.header)))
 
 
-def signature(batch: Batch[Tensor]) -> Batch[tf.TensorSpec]:
-    """The types of all batches of this one's `shape_of`. Other sizes that vary are left open."""
+def feed(
+    loader: Loader, devices: Sequence[str], steps: Sequence[int], controls_at: ControlsAt
+) -> Iterator[StepInput]:
+    """`devices` are those of the loader's replicas."""
+    with ThreadPoolExecutor(len(devices)) as threads:  # Or each copy would wait for the last.
 
-    def open_ended(x: tf.TensorSpec) -> tf.TensorSpec:
-        return tf.TensorSpec([*x.shape[:-1], None], x.dtype)
+        def send(chunk: Chunk) -> tuple[float, list[StepInput]]:
+            built = time.perf_counter()
+            by_step = zip(*threads.map(_copied, chunk.packed, devices), strict=True)
+            return built, list(map(StepInput, by_step, chunk.shapes, chunk.touched))
 
-    def any_number_of_windows(x: tf.TensorSpec) -> tf.TensorSpec:
-        return tf.TensorSpec([x.shape[0], None, *x.shape[2:]], x.dtype) if x.shape.rank == 4 else x
+        asked = time.perf_counter()
+        for built, (first, *others) in _read_ahead(map(send, loader.chunks(steps, controls_at))):
+            yield first._replace(data_wait=max(0.0, built - asked))
+            yield from others
+            asked = time.perf_counter()
 
-    types: Batch[tf.TensorSpec] = map_leaves(lambda x: tf.TensorSpec(x.shape, x.dtype), batch)
-    parts, sample = types.microbatches, types.sample
-    if shape_of(batch)[1]:
-        parts = map_leaves(any_number_of_windows, parts)
-    lines = parts.lines and parts.lines._replace(lengths=open_ended(parts.lines.lengths))
-    return types._replace(
-        microbatches=parts._replace(members=tuple(map(open_ended, parts.members)), lines=lines),
-        sample=sample and sample._replace(touched=open_ended(sample.touched)),
-    )
+
+def feed_arrays(
+    items: Iterator[T], arrays_of: Callable[[T], Sequence[NDArray[Any]]]
+) -> Iterator[tuple[T, list[Tensor]]]:
+    """For evaluation: each item, with its integer arrays on the current device."""
+    device = tf.zeros([0]).device
+
+    def send(item: T) -> tuple[T, list[Tensor]]:
+        with tf.device(device):
+            return item, copy_together(arrays_of(item))
+
+    return _read_ahead(map(send, items))

@@ -34,9 +34,10 @@ class Windows:
         self.config = config
         self.stream = self.tokens // rows
         if self.stream < config.bptt:
+            batch = "global_batch_size" if config.global_batch_size else "batch_size_per_gpu"
             raise UserError(
                 f"A batch of {rows:,} rows x {config.bptt} tokens is larger than the corpus of "
-                f"{self.tokens:,} training tokens. Lower --batch_size_per_gpu or --bptt."
+                f"{self.tokens:,} training tokens. Lower --{batch} or --bptt."
             )
         cycle = VARIED_CYCLE if config.data.varied_windows else [1.0]
         factors = np.resize(cycle, 2 * self.stream // config.bptt)

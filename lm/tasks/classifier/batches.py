@@ -11,7 +11,7 @@ from lm.config import Config
 from lm.data.corpus.store import Examples
 from lm.data.pipeline import buckets
 from lm.data.pipeline.batch import Batch, Microbatch, Sample
-from lm.data.pipeline.dataset import Batches, Mapped, Pipeline
+from lm.data.pipeline.dataset import Mapped, Pipeline
 from lm.data.pipeline.draws import step_draws
 from lm.data.pipeline.sharding import Sharding
 from lm.framework import tf
@@ -28,6 +28,17 @@ class Order(NamedTuple):
     windows: Any
     time: Any
     key: Any
+
+
+class HostTexts(NamedTuple):
+    """A replica's batch as the host makes it."""
+
+    ids: Tensor
+    """[microbatches, W, T, B]"""
+    tokens_left: Tensor
+    labels: Tensor
+    dropout_key: Tensor
+    touched: Tensor
 
 
 class TextPipeline(Pipeline[Order]):
@@ -51,40 +62,49 @@ class TextPipeline(Pipeline[Order]):
         windows, time = self.texts.windows(step)
         return time, windows > 1
 
-    def builder(self, replicas: Sequence[int]) -> Callable[[Order], Batches]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[Order], list[HostTexts]]:
         sizes = self._buckets
 
-        def build(order: Order) -> Batches:
+        def build(order: Order) -> list[HostTexts]:
             now = tf.range(order.windows * order.time)[:, None]
             left = order.lengths - now  # [W x T, global batch]
-            read = self._ids.take(tf.clip_by_value(order.ends - left, 0, self._ids.size - 1))
-            real = tf.cast(left > 0, tf.int64)
-            # Padding adds no word, and reads the first of them, to no effect.
-            ids = tf.where((now > 0) & (left > 0), read, np.int64(self.eos))
-            touched, places = buckets.distinct(tf.reshape(ids, [-1]), self.vocab_size)
-            ids, places = ids * real, tf.reshape(places, tf.shape(ids)) * real
-            none = tf.zeros([0], tf.int64), tf.zeros([0])
-            sample = Sample(buckets.padded(touched, tf.constant(sizes), self.vocab_size), *none)
+            positions = tf.clip_by_value(order.ends - left, 0, self._ids.size - 1)
+            read = self._ids.take(positions, tf.int64)
+            ids = tf.where(
+                (now > 0) & (left > 0), read, np.int64(self.eos)
+            )  # Padding adds no word.
+            touched = buckets.distinct(tf.reshape(ids, [-1]), self.vocab_size)
+            touched = buckets.padded(touched, tf.constant(sizes), self.vocab_size)
+            left = tf.cast(left, tf.float32)
 
-            def parts(replica: int) -> Microbatch[Tensor]:
-                rows, weights = self.sharding.rows[replica], self.sharding.weights(replica)
-
+            def of_a_replica(rows: NDArray[np.int64]) -> HostTexts:
                 def own(x: Tensor) -> Tensor:
                     seated = tf.transpose(tf.gather(x, rows, axis=1), [1, 0, 2])
                     return tf.reshape(seated, [len(rows), order.windows, order.time, rows.shape[1]])
 
-                return Microbatch(
-                    own(ids),
-                    tf.gather(order.labels, rows),
-                    tf.constant(rows),
-                    own(places),
-                    tokens_left=tf.cast(own(left), tf.float32),
-                    row_weights=None if weights is None else tf.constant(weights),
-                )
+                labels = tf.gather(order.labels, rows)
+                return HostTexts(own(ids), own(left), tf.cast(labels, tf.int64), order.key, touched)
 
-            return tuple(Batch(parts(i), order.key, tf.zeros([]), sample) for i in replicas)
+            return [of_a_replica(self.sharding.rows[replica]) for replica in replicas]
 
         return build
+
+    def expanded(self, batch: HostTexts, replica: int, shape: tuple[int, bool]) -> Batch[Tensor]:
+        rows, weights = self.sharding.rows[replica], self.sharding.weights(replica)
+        time, has_several_windows = shape
+        sizes = [len(rows), None if has_several_windows else 1, time, rows.shape[1]]
+        left = tf.ensure_shape(batch.tokens_left, sizes)
+        real = tf.cast(left > 0, tf.int64)  # Padding reads the first word, to no effect.
+        part = Microbatch(
+            tf.ensure_shape(batch.ids * real, sizes),
+            batch.labels,
+            tf.constant(rows),
+            tf.ensure_shape(buckets.indices_in(batch.touched, batch.ids) * real, sizes),
+            tokens_left=left,
+            row_weights=None if weights is None else tf.constant(weights),
+        )
+        sample = Sample(batch.touched, tf.zeros([0], tf.int64), tf.zeros([0]))
+        return Batch(part, batch.dropout_key, tf.zeros([]), sample)
 
     @functools.cached_property
     def _buckets(self) -> NDArray[np.int64]:

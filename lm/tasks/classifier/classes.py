@@ -59,12 +59,11 @@ class Classes(Training):
         return accuracy(self._reader, self.replicas, params, some, "valid")
 
     def for_the_report(self, params: Params) -> Page:
-        guesses = np.zeros_like(self._valid.labels)
-        chances = np.zeros(len(guesses), np.float32)
         with tf.device(self.replicas.devices[0]):
-            for some, log_probs in self._reader.in_groups(params, self._valid.texts()):
-                guesses[some], chances[some] = log_probs.argmax(1), np.exp(log_probs.max(1))
-                self.replicas.watchdog.beat()
+            log_probs = self._reader.log_probs(
+                params, self._valid.texts(), lambda _: self.replicas.watchdog.beat()
+            )
+        guesses, chances = log_probs.argmax(1), np.exp(log_probs.max(1))
         classes, labels = self.corpus.classes, self._valid.labels
         wrong, mistakes = np.flatnonzero(guesses != labels), []
         for i in wrong[np.argsort(-chances[wrong], kind="stable")][:MISTAKES]:

@@ -30,7 +30,7 @@ def in_windows(texts: Sequence[Ids], windows: int, time: int) -> tuple[NDArray[A
     for column, text in zip(ids.T, texts, strict=True):
         column[: len(text)] = text
     left = np.array(list(map(len, texts))) - np.arange(len(ids))[:, None]
-    return ids.reshape(windows, time, -1), left.astype(np.float32).reshape(windows, time, -1)
+    return ids.reshape(windows, time, -1), left.reshape(windows, time, -1)
 
 
 class Texts:

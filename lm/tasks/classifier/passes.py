@@ -11,7 +11,8 @@ from lm.data.pipeline.batch import Microbatch, Sample
 from lm.framework import tf
 from lm.kernels.plan import Plan
 from lm.model.dropout import Dropout
-from lm.model.network import Network
+from lm.model.network import Boundary, Network, no_boundary
+from lm.tasks.base import GradientSink
 from lm.tasks.classifier import pooling
 from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, Pools
 from lm.tensors import Params, State, Tensor, compiled, map_leaves, only, scan, stage
@@ -41,10 +42,10 @@ class TextPass:
         self._pool, self._head = stage(pooling.of_window), compiled(self._head_and_gradients)
 
     def pools(
-        self, params: Params, window: Window, state: State, dropout: Dropout
+        self, params: Params, window: Window, state: State, dropout: Dropout, boundary: Boundary
     ) -> tuple[Pools, State]:
         features, after = self.network.layers(
-            params, window.ids, state, dropout, touched_ids=window.touched_ids
+            params, window.ids, state, dropout, touched_ids=window.touched_ids, boundary=boundary
         )
         return self._pool(features, window.tokens_left), after
 
@@ -74,29 +75,31 @@ class TextPass:
         state: State,
         dropout: Dropout,
         weight: Tensor,
+        sink: GradientSink | None = None,
     ) -> Classified:
         assert part.tokens_left is not None
         windows = Window(part.inputs, part.touched_inputs, part.tokens_left)
         watched, head = only(params, self.below), only(params, [KERNEL, BIAS])
 
-        def taped(window: Window, before: State) -> tuple[Any, Pools]:
+        def taped(window: Window, before: State, boundary: Boundary) -> tuple[Any, Pools]:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(watched)
-                return tape, self.pools(params, window, before, dropout)[0]
+                return tape, self.pools(params, window, before, dropout, boundary)[0]
 
         def forward(before: State, window: Window) -> tuple[State, tuple[Pools, State]]:
-            pools, after = self.pools(params, window, before, dropout)
+            pools, after = self.pools(params, window, before, dropout, no_boundary)
             return map_leaves(_like, after, before), (pools, before)
 
         def backward(
             totals: Params, saved: tuple[Window, State, Pools]
         ) -> tuple[Params, tuple[()]]:
-            tape, pools = taped(*saved[:2])
+            tape, pools = taped(*saved[:2], no_boundary)
             more = tape.gradient(pools, watched, map_leaves(_like, saved[2], pools))
             return map_leaves(lambda a, b: _like(a + b, a), totals, more), ()
 
         if part.inputs.shape[0] == 1:
-            tape, pools = taped(map_leaves(lambda x: x[0], windows), state)
+            boundary = sink.boundary if sink else no_boundary
+            tape, pools = taped(map_leaves(lambda x: x[0], windows), state, boundary)
             stacked = map_leaves(lambda x: x[None], pools)
             losses, d_head, d_pools = self._head(head, stacked, part, dropout, weight)
             below = tape.gradient(pools, watched, map_leaves(lambda x: x[0], d_pools))

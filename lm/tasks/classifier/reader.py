@@ -1,8 +1,8 @@
 """A classifier's log-probabilities for whole texts, and how often they are right."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lm import console
 from lm.config import Config
 from lm.data.corpus.store import Examples
+from lm.data.pipeline.feed import feed_arrays
 from lm.data.text.tokenizer import Ids
 from lm.framework import exact_float32, tf
 from lm.inference.engine import Floats
@@ -19,16 +20,23 @@ from lm.parallel.replicas import Replicas, summed_over_replicas
 from lm.tasks.classifier import pooling
 from lm.tasks.classifier.order import framed, in_windows
 from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, Pools
-from lm.tensors import Params, State, Tensor, compiled, map_leaves, only, traced
+from lm.tensors import Params, State, Tensor, compiled, f32, map_leaves, only, traced
 
 WINDOW = 16
 MOST_PADDED_TOKENS = 1 << 18
 """In a group, unless one text has more."""
 
 
+class Group(NamedTuple):
+    texts: NDArray[np.int64]
+    """The numbers of some of like length."""
+    rows: int
+    """Copies fill the rows that are left."""
+
+
 @compiled
 def _pooled_on(before: Pools, features: Tensor, tokens_left: Tensor) -> Pools:
-    pools = pooling.of_window(features, tokens_left)
+    pools = pooling.of_window(features, f32(tokens_left))
     return pooling.merged(map_leaves(lambda *both: tf.stack(both), before, pools))
 
 
@@ -48,41 +56,45 @@ class TextReader:
 
         return traced(window)
 
-    def _from_pools(self, head: Params, pools: Pools, lengths: Tensor) -> Tensor:
-        return pooling.log_probs(head, pooling.summary(self.spec, pools, lengths))
+    def _from_pools(self, head: Params, pools: Pools, left: Tensor) -> Tensor:
+        """`left` is of the first window."""
+        return pooling.log_probs(head, pooling.summary(self.spec, pools, f32(left[0, :, None])))
 
-    def _side_by_side(self, params: Params, texts: list[Ids]) -> Floats:
-        windows = -(-max(map(len, texts)) // WINDOW)
-        ids, left = in_windows(texts, windows, WINDOW)
-        zeros = tf.zeros([len(texts), self.spec.width])
-        pools = Pools(zeros, zeros, zeros + pooling.BELOW_ALL)
-        state = zero_state(self.spec, len(texts))
-        for window in zip(ids, left, strict=True):
-            pools, state = self._window(params, *map(tf.constant, window), pools, state)
-        lengths = tf.constant(left[0, 0, :, None])
-        return self._head(only(params, [KERNEL, BIAS]), pools, lengths).numpy()
-
-    def in_groups(
-        self, params: Params, texts: Sequence[Ids]
-    ) -> Iterator[tuple[NDArray[np.int64], Floats]]:
-        """The numbers of some texts of like length, and their log-probabilities. Each number of
-        rows is compiled, so it is a power of two, and the last group is filled up with copies."""
+    def _groups(self, texts: Sequence[Ids]) -> Iterator[Group]:
+        """Each number of rows is compiled, so it is a power of two."""
         order = np.argsort(list(map(len, texts)), kind="stable")
         rows = min(self.config.eval_batch_size_per_gpu, 1 << (len(texts) - 1).bit_length())
         while len(order):
             while rows > 1 and rows * len(texts[order[:rows][-1]]) > MOST_PADDED_TOKENS:
                 rows //= 2
-            some, order = order[:rows], order[rows:]
-            filled = [framed(texts[i], self.eos) for i in np.resize(some, rows).tolist()]
-            with exact_float32():
-                log_probs = self._side_by_side(params, filled)
-            yield some, log_probs[: len(some)]
+            yield Group(order[:rows], rows)
+            order = order[rows:]
 
-    def log_probs(self, params: Params, texts: Sequence[Ids]) -> Floats:
-        """`[texts, classes]`"""
+    def _empty(self, rows: int) -> tuple[Pools, State]:
+        zeros = tf.zeros([rows, self.spec.width])
+        return Pools(zeros, zeros, zeros + pooling.BELOW_ALL), zero_state(self.spec, rows)
+
+    @exact_float32()
+    def log_probs(
+        self, params: Params, texts: Sequence[Ids], observe: Callable[[int], object] = int
+    ) -> Floats:
+        """`[texts, classes]`. `observe` is told the size of each group that is queued."""
+
+        def arrays_of(group: Group) -> tuple[NDArray[Any], NDArray[Any]]:
+            filled = [framed(texts[i], self.eos) for i in np.resize(*group).tolist()]
+            return in_windows(filled, -(-max(map(len, filled)) // WINDOW), WINDOW)
+
+        head, empty, queued = only(params, [KERNEL, BIAS]), cache(self._empty), []
+        for group, tensors in feed_arrays(self._groups(texts), arrays_of):
+            ids, left = map(tf.unstack, tensors)
+            pools, state = empty(group.rows)
+            for window in zip(ids, left, strict=True):
+                pools, state = self._window(params, *window, pools, state)
+            queued.append((group.texts, self._head(head, pools, left[0])))
+            observe(len(group.texts))
         result = np.empty((len(texts), self.spec.classes), np.float32)
-        for some, log_probs in self.in_groups(params, texts):
-            result[some] = log_probs
+        for some, log_probs in queued:
+            result[some] = log_probs.numpy()[: len(some)]
         return result
 
 
@@ -93,20 +105,23 @@ def accuracy(
     any text nor predicted for one."""
     texts, classes, done = examples.texts(), reader.spec.classes, 0
 
+    def observe(count: int) -> None:
+        nonlocal done
+        replicas.watchdog.beat()
+        show(done := done + count * replicas.processes)
+
     def share(index: int) -> NDArray[np.float64]:
         """For each class: the nats of its texts, how often it was predicted, and how often rightly."""
-        nonlocal done
-        own, sums = slice(replicas.local[index], None, replicas.count), np.zeros((3, classes))
-        for some, log_probs in reader.in_groups(params[index], texts[own]):
-            labels, guesses = examples.labels[own][some], log_probs.argmax(1)
-            np.add.at(sums[0], labels, -log_probs[np.arange(len(some)), labels])
-            np.add.at(sums[1], guesses, 1)
-            np.add.at(sums[2], guesses, guesses == labels)
-            replicas.watchdog.beat()
-            show(done := done + len(some) * replicas.processes)
+        own = slice(replicas.local[index], None, replicas.count)
+        log_probs = reader.log_probs(params[index], texts[own], observe)
+        labels, guesses = examples.labels[own], log_probs.argmax(1)
+        sums = np.zeros((3, classes))
+        np.add.at(sums[0], labels, -log_probs[np.arange(len(labels)), labels])
+        np.add.at(sums[1], guesses, 1)
+        np.add.at(sums[2], guesses, guesses == labels)
         return sums.ravel()
 
-    with console.progress(f"Evaluating {name}", len(texts)) as show, exact_float32():
+    with console.progress(f"Evaluating {name}", len(texts)) as show:
         nats, predicted, right = summed_over_replicas(replicas, share).reshape(3, classes)
     mentions = predicted + np.bincount(examples.labels, minlength=classes)
     return {

@@ -130,8 +130,8 @@ class Adaptation:
 
     def _tune_cache(self, theta: float | None, share: float | None) -> tuple[float, float]:
         ids, segments = self._validation(CACHE_TUNING_TOKENS)
-        sample = next(self.evaluator.scorer.windows(self.params, ids, segments))
-        square = float(tf.reduce_mean(tf.reduce_sum(sample.features[:, 0] ** 2, -1)))
+        features = self.evaluator.scorer.first_features(self.params, ids, segments)
+        square = float(tf.reduce_mean(tf.reduce_sum(features[:, 0] ** 2, -1)))
         thetas = (RELATIVE_THETAS / max(square, 1e-12)).tolist() if theta is None else [theta]
         votes = cache.Cache(ids, self.config.eval.cache_size, thetas)
         log_probs = self._without_cache(self.params, ids, segments, [votes, self._beat])

@@ -7,9 +7,11 @@ from lm.data.pipeline.batch import Microbatch, Sample
 from lm.framework import tf
 from lm.kernels.plan import Plan
 from lm.model.dropout import Dropout
-from lm.model.network import Network, Output
+from lm.model.embedding import input_names
+from lm.model.network import Network, Output, no_boundary
 from lm.model.spec import ModelSpec
 from lm.parts.heads.full import Chosen, Tokens
+from lm.tasks.base import GradientSink
 from lm.tensors import Params, State, Tensor, only
 
 
@@ -31,6 +33,7 @@ class WindowPass:
     def __init__(self, spec: ModelSpec, plan: Plan, trained: Sequence[str]) -> None:
         self.network = Network.shared(spec, plan.recurrence, plan.dtype)
         self.head_pass, self.trained = plan.head_pass, trained
+        self._not_of_the_input = [name for name in trained if name not in input_names(spec)]
 
     def __call__(
         self,
@@ -40,12 +43,14 @@ class WindowPass:
         state: State,
         dropout: Dropout,
         token_weight: Tensor,
+        sink: GradientSink | None = None,
     ) -> Pass:
         watched, shape = only(params, self.trained), part.targets.shape
+        boundary = sink.boundary if sink else no_boundary
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(watched)
             output = self.network.forward(
-                params, part.inputs, state, dropout, part.lines, part.touched_inputs
+                params, part.inputs, state, dropout, part.lines, part.touched_inputs, boundary
             )
         # The head gives its own gradients, so that no logits are kept for the backward pass.
         tokens = Tokens(
@@ -55,6 +60,8 @@ class WindowPass:
         )
         chosen = Chosen(sample and (sample.negatives, sample.log_chances), part.members)
         head = self.head_pass(params, tokens, chosen)
+        if sink:
+            sink.add(only(head.gradients, self._not_of_the_input))
         upstream = [tf.reshape(head.d_hidden, output.hidden.shape), tf.reduce_sum(tokens.weights)]
         below = tape.gradient([output.hidden, output.penalty], watched, upstream)
         gradients = {name: _sum(below[name], head.gradients.get(name)) for name in watched}
