@@ -4,6 +4,7 @@ python -m benchmarks.host [DATA_ROOT of WikiText-103]
 """
 
 import functools
+import statistics
 import sys
 
 import lm
@@ -16,7 +17,8 @@ from lm.training.learner import Learner
 from lm.training.meter import bytes_exchanged
 from lm.training.schedule import learning_rate
 
-EPOCHS = 3
+ROUNDS, STEPS = 5, 1170
+"""As many as one table of the pipeline has, so that its start is paid for as in a long run."""
 config = lm.load_config("lstm-wkt103-mixed", {"data_root": [*sys.argv[1:], "wikitext-103"][0]})
 learner = Learner(config, prepare(config), Replicas([HOST], rank=0, processes=8))
 epoch = learner.steps_per_epoch
@@ -26,18 +28,21 @@ def controls_at(step):
     return learning_rate(config, step, learner.total_steps, epoch), 0
 
 
-def touched_sizes(loader, steps):
+def touched_sizes(loader):
     """This takes the steps as training does, with all but the copy to a GPU."""
-    return {x.touched for x in feed(loader, [HOST] * len(loader.replicas), steps, controls_at)}
+    devices = [HOST] * len(loader.replicas)
+    return {x.touched for x in feed(loader, devices, range(STEPS), controls_at)}
 
 
-for name, local in [("all 8 replicas in one process", range(8)), ("one rank of 8", range(1))]:
-    loader = Loader(learner.pipeline, local)
-    sizes = touched_sizes(loader, range(epoch))  # It traces, and reads the corpus in.
-    taken = seconds(functools.partial(touched_sizes, loader, range(EPOCHS * epoch)))
-    print(f"For {name}: {taken / (EPOCHS * epoch) * 1e3:.1f} ms a step")
+loaders = {"all 8 replicas in one process": range(8), "one rank of 8": range(1)}
+loaders = {name: Loader(learner.pipeline, local) for name, local in loaders.items()}
+sizes = set().union(*map(touched_sizes, loaders.values()))  # This traces, and reads the corpus in.
+timers = [functools.partial(touched_sizes, loader) for loader in loaders.values()]
+rounds = [list(map(seconds, timers)) for _ in range(ROUNDS)]
+for name, times in zip(loaders, zip(*rounds, strict=True), strict=True):
+    print(f"For {name}: {statistics.median(times) / STEPS * 1e3:.1f} ms a step")
 
-print(f"Padded numbers of touched words in an epoch of {epoch} steps: {sorted(sizes)}")
+print(f"Padded numbers of touched words in {STEPS} steps: {sorted(sizes)}")
 sent = bytes_exchanged(learner, max(sizes))
 dense = 4 * sum(map(learner.spec.size, learner.spec.params))
 print(

@@ -82,7 +82,7 @@ def test_the_pipeline_stays_on_the_host_under_a_gpus_scope_and_runs_no_python(te
             loader.dataset(range(3), lambda _: [0])
 
     ops = [op for op, _ in walk(on_a_gpu.get_concrete_function().graph)]
-    assert {"MapDataset", "PrefetchDataset", "DenseBincount"} <= {op.type for op in ops}
+    assert {"ParallelMapDatasetV2", "PrefetchDataset", "DenseBincount"} <= {op.type for op in ops}
     assert {op.device for op in ops if "Dataset" in op.type} == {"/device:CPU:0"}
     assert not [op for op in ops if "GPU" in op.device or re.search("PyFunc|Generator", op.type)]
 

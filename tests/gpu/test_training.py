@@ -187,7 +187,12 @@ def test_each_dataset_op_runs_on_the_host_and_only_dense_tensors_leave_it(zipfia
             learner.pipeline.at(0)
     finally:
         op_callbacks.remove_op_callback(note)
-    assert {"TensorSliceDataset", "MapDataset", "PrefetchDataset", "IteratorGetNext"} <= set(made)
+    assert {
+        "TensorSliceDataset",
+        "ParallelMapDatasetV2",
+        "PrefetchDataset",
+        "IteratorGetNext",
+    } <= set(made)
     assert set().union(*made.values()) == {"CPU:0"}
 
     (packed,) = next(learner.feed([0], lambda _: (0, False))).packed

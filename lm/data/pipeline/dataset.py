@@ -26,6 +26,8 @@ HOST = "/CPU:0"
 TABLE_STEPS, TABLE_NUMBERS = 4096, 1 << 21
 """The most in one table. A longer run is a chain of datasets."""
 STEPS_A_COPY = 8
+THREADS = 2
+"""Each builds whole steps."""
 ALIGNMENT = 64
 """TensorFlow aborts on memory that starts elsewhere. A mapped file starts on a page."""
 Order = TypeVar("Order", bound=tuple[Any, ...])
@@ -123,11 +125,11 @@ class Loader:
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False  # Slow, for no gain.
         # The step's own kernels need the cores, and these small ops would queue behind them.
-        options.threading.private_threadpool_size = 1
+        options.threading.private_threadpool_size = THREADS
         options.threading.max_intra_op_parallelism = 1
         with tf.device(HOST):
             dataset = tf.data.Dataset.from_tensor_slices((table, np.array(controls, np.float32)))
-            dataset = dataset.map(self._map).padded_batch(STEPS_A_COPY).prefetch(1)
+            dataset = dataset.map(self._map, THREADS).padded_batch(STEPS_A_COPY).prefetch(1)
             return dataset.with_options(options), list(shapes)
 
     def chunks(self, steps: Sequence[int], controls_at: ControlsAt) -> Iterator[Chunk]:
