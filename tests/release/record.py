@@ -63,6 +63,7 @@ RUNS = {
         "data.varied_windows": True,
         "global_batch_size": 7,
     },
+    "held-out-by-us": {"data_root": "text/train.txt"},
 }
 CLASSIFIER = {"task": "classifier", "data_root": "labelled", "load_model": "sampled-gru-spoken"}
 EXPORTED = ("sampled-gru-spoken", "classifier")

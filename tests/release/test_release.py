@@ -1,6 +1,7 @@
 """The two promises: what a release stored still opens, and what it offered still works.
 
-`record.py` had the first release (commit 2269dc0) write `v1/`, and the second (e22a6ee) `v2/`.
+`record.py` had the first release (commit 2269dc0) write `v1/`, the second (e22a6ee) `v2/`, and the
+third (4977679) `v3/`.
 """
 
 import json
@@ -19,7 +20,7 @@ from lm.data.text import pieces
 from tests.support import contents, last_checkpoint
 
 HERE = Path(__file__).parent
-RELEASES = {x: json.loads((HERE / x / "expected.json").read_bytes()) for x in ("v1", "v2")}
+RELEASES = {x: json.loads((HERE / x / "expected.json").read_bytes()) for x in ("v1", "v2", "v3")}
 RUNS = [
     pytest.param(release, name, marks=[pytest.mark.slow] * (number > 0))
     for release, expected in RELEASES.items()
