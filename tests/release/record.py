@@ -69,7 +69,7 @@ CLASSIFIER = {"task": "classifier", "data_root": "labelled", "load_model": "samp
 EXPORTED = ("sampled-gru-spoken", "classifier")
 LINES = ["w0 w3 w24", "", "w1 unseen w10"]
 INTERFACE = """
-import inspect, json, lm
+import inspect, json, lm, lm.places
 from lm.cli.arguments import Flags
 from lm.config.overrides import FIELDS
 
