@@ -2,8 +2,9 @@
 takes. The command line and the Python API both come through here, and TensorFlow is imported only
 once the cheap checks have passed."""
 
+import dataclasses
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lm import packages, urls
-from lm.config import Config, effects, files, merge
+from lm.config import Config, files, merge
 from lm.config.merge import Changes
 from lm.config.overrides import FIELDS, flatten, override, with_users_parts, without_secrets
 from lm.config.settings import SETTINGS, SLOTS
@@ -163,6 +164,23 @@ def _was_given_texts(run: RunFolder | None) -> bool:
     return bool(run and Path(run.config.processed_data_folder or "").name.startswith(GIVEN))
 
 
+def _with_the_tokenizer_of(
+    source: RunFolder, config: Config, replacements: Sequence[tuple[str, str]]
+) -> tuple[Config, Tokenizer]:
+    """But with these `replacements` before its own. They need no other vocabulary, and what they are to
+    hide must not be trained on."""
+    kept = source.config.tokenizer
+    replacements = (*replacements, *(x for x in kept.replacements if x not in replacements))
+    settings = kept.model_copy(update={"replacements": replacements})
+    wanted = config.tokenizer.model_dump(exclude_defaults=True, exclude={"replacements"})
+    if idle := [f"tokenizer.{k}" for k, v in wanted.items() if v != getattr(kept, k)]:
+        note(f"{', '.join(idle)}: no effect without keep_tokenizer=false.")
+    tokenizer = source.corpus.tokenizer
+    if replacements != kept.replacements:
+        tokenizer = dataclasses.replace(tokenizer, replacements=replacements)
+    return config.model_copy(update={"tokenizer": settings}), tokenizer
+
+
 def corpus_for(
     config: Config, texts: Texts | None = None, trust_code: bool = False
 ) -> tuple[Config, Corpus]:
@@ -171,6 +189,8 @@ def corpus_for(
     config = with_users_parts(config, {slot.group for slot in SLOTS.values()})
     tokenizer, run = None, RunFolder(config.logdir) if config.logdir else None
     run = run if run and run.exists() and run.checkpoints.steps() else None
+    if run:
+        config = merge.with_splits_of(run.config, config)
     if config.load_model:
         source = run or _own_folder(config.load_model, config)  # A resumed run has no need of it.
         if not run:
@@ -178,13 +198,10 @@ def corpus_for(
         _check_trust(
             source.config.model.users_parts, config.users_parts.values(), source.path, trust_code
         )
+        replacements = config.tokenizer.replacements
         config = task_of(config).starting_config(source)
         if config.keep_tokenizer:
-            wanted = [name for name in effects.not_default(config) if name.startswith("tokenizer.")]
-            if wanted and config.tokenizer != source.config.tokenizer:
-                note(f"{', '.join(wanted)}: no effect without keep_tokenizer=false.")
-            config = config.model_copy(update={"tokenizer": source.config.tokenizer})
-            tokenizer = source.corpus.tokenizer
+            config, tokenizer = _with_the_tokenizer_of(source, config, replacements)
     if texts or _was_given_texts(run):
         config, corpus = _of_given_texts(config, tokenizer, run, texts or {})
     else:

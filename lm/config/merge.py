@@ -6,6 +6,7 @@ from typing import Any
 
 from lm.config.overrides import defaults, flatten, override
 from lm.config.settings import Config, named, settings_of
+from lm.config.text import FORMER_SPLITS
 from lm.parts.cells import CELL
 from lm.setting import In, Is
 
@@ -31,6 +32,12 @@ def for_fine_tuning(source: Config, changes: Changes) -> Config:
         if value and first_rate and rate and name not in changes:  # The schedule keeps its shape.
             rates[name] = value * rate / first_rate
     return override(config, rates)
+
+
+def with_splits_of(stored: Config, config: Config) -> Config:
+    """A resumed run keeps the way in which its splits were made, unless the config names another."""
+    unset = FORMER_SPLITS.keys() - config.data.model_fields_set
+    return override(config, {f"data.{name}": getattr(stored.data, name) for name in unset})
 
 
 def with_network_of(source: Config, config: Config) -> Config:

@@ -173,9 +173,9 @@ class Config(Group):
     cluster: Annotated[Processes, Is.FOR_USE] = Processes()
     eval: Annotated[Eval, In.EVAL, Is.FOR_USE, FOR_TOKENS] = Eval()
     generate: Annotated[Generate, In.INFER, Is.FOR_USE | Is.EXPORTED, FOR_TOKENS] = Generate()
-    score: Annotated[Score, In.RESCORE, Is.FOR_USE | Is.EXPORTED, FOR_TOKENS] = Score()
+    score: Annotated[Score, In.RESCORE, Is.FOR_USE | Is.EXPORTED | Is.OWN, FOR_TOKENS] = Score()
     complete: Annotated[Complete, In.COMPLETE, Is.FOR_USE, FOR_TOKENS] = Complete()
-    export: Annotated[Export, In.EXPORT, Is.FOR_USE] = Export()
+    export: Annotated[Export, In.EXPORT, Is.FOR_USE | Is.OWN] = Export()
 
     @property
     def scales_loss(self) -> bool:

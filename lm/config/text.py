@@ -5,13 +5,15 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from lm.config.classifier import FOR_CLASSES
-from lm.setting import Group, In, Is, Needs, Regex, when
+from lm.setting import Fraction, Group, In, Is, Needs, Regex, when
 
 MAX_VOCABULARY = 5_000_000
 MAX_SOURCES = 1000
 Name = Annotated[str, Field(min_length=1), BeforeValidator(str)]
 VocabularySize = Annotated[int, Field(ge=3, le=MAX_VOCABULARY)]
 OF_FILES = Is.FILES | Is.ADDRESS | Is.OWN | Is.LOCAL
+FORMER_SPLITS = {"hold_out": "end", "max_overlap": 1.0}
+"""How a run of format 1 or 2 got its splits, and gets them again."""
 FOR_TOKENS = when("task", "language_model")
 FROM_FILES = Needs("data_root", lambda c: c.names_text, In.PREPARING)
 LEARNT_HERE = Needs(
@@ -49,7 +51,7 @@ class Data(Group):
         Regex | None, In.PREPARING | In.EVAL, Is.READING | Is.OWN, FOR_CLASSES
     ] = None
     """With a file for each text: its class is this pattern's first group in its path, not its folder"""
-    valid_share: Annotated[float, Field(gt=0, le=0.5), In.PREPARING, FOR_CLASSES] = 0.1
+    valid_share: Annotated[float, Field(gt=0, le=0.5), In.PREPARING, Is.OWN, FOR_CLASSES] = 0.1
     """Without a validation split, a classifier holds out this share of each class"""
     sentences: Annotated[
         bool, In.STEPS | In.USING & ~In.RESCORE, Is.TRAINED_IN | Is.EXPORTED, FOR_TOKENS
@@ -63,12 +65,18 @@ class Data(Group):
     """Start each epoch at another place in the corpus"""
     varied_windows: Annotated[bool, FOR_TOKENS] = False
     """Vary the window length around bptt, and the learning rate with it (AWD-LSTM)"""
-    max_train_tokens: Annotated[PositiveInt | None, FOR_TOKENS] = None
+    max_train_tokens: Annotated[PositiveInt | None, Is.OWN, FOR_TOKENS] = None
     """Use only the start of the training split"""
-    max_valid_tokens: Annotated[PositiveInt | None, In.VALIDATING, FOR_TOKENS] = None
+    max_valid_tokens: Annotated[PositiveInt | None, In.VALIDATING, Is.OWN, FOR_TOKENS] = None
     """Use only the start of the validation split"""
-    max_held_out_bytes: Annotated[PositiveInt, In.PREPARING, FOR_TOKENS, FROM_FILES] = 2_000_000
-    """A split that is held out from the end of the text takes a twentieth, and at most this much"""
+    max_held_out_bytes: Annotated[PositiveInt, In.PREPARING, Is.OWN, FOR_TOKENS, FROM_FILES] = (
+        2_000_000
+    )
+    """A split that is held out of the text takes a twentieth, and at most this much"""
+    hold_out: Annotated[Literal["blocks", "end"], In.PREPARING, Is.OWN] = "blocks"
+    """Running text without splits gives them in blocks from all over it, or from its end"""
+    max_overlap: Annotated[Fraction, In.PREPARING, Is.OWN] = 0.1
+    """Refuse a given split if more of it is in the training text; 1 also leaves copies of our own splits"""
 
     @model_validator(mode="after")
     def _shuffled_windows_are_alike(self) -> Self:
@@ -92,13 +100,13 @@ class Tokenization(Group):
     """Rarer words or characters become <unk>"""
     vocab_size: Annotated[VocabularySize | None, Is.COMMON, LEARNT_HERE] = None
     """The most words or characters to keep; SentencePiece's exact size (unset: up to 8,000)"""
-    vocabulary: str | None = None
+    vocabulary: Annotated[str | None, Is.OWN] = None
     """A file with one word a line, to use as the vocabulary"""
     algorithm: Annotated[
         Literal["unigram", "bpe"], when("tokenizer.kind", "sentencepiece"), LEARNT_HERE
     ] = "unigram"
     """SentencePiece's algorithm"""
-    model: str | None = None
+    model: Annotated[str | None, Is.OWN] = None
     """A SentencePiece model to use in place of training one"""
     replacements: tuple[tuple[Regex, str], ...] = ()
     """(pattern, replacement) pairs applied to the text first"""

@@ -33,19 +33,19 @@ class Eval(Group):
     """Also type the text with so many suggestions of words, and give the share of keystrokes saved"""
     cache_size: Annotated[int, Field(ge=0, le=100_000), Is.COMMON] = 0
     """Tokens in the neural cache, for --mode=eval; 0 is off"""
-    cache_theta: Annotated[NonNegativeFloat | None, CACHED] = None
+    cache_theta: Annotated[NonNegativeFloat | None, Is.OWN, CACHED] = None
     """The cache's sharpness; unset, it is tuned on the validation split"""
-    cache_lambda: Annotated[Rate | None, CACHED] = None
+    cache_lambda: Annotated[Rate | None, Is.OWN, CACHED] = None
     """The cache's share of the mixture; unset, it is tuned"""
     dynamic: bool = False
     """Dynamic evaluation, for --mode=eval"""
     dynamic_window: Annotated[PositiveInt, DYNAMIC] = 32
     """Tokens between dynamic evaluation's updates"""
-    dynamic_rate: Annotated[NonNegativeFloat | None, DYNAMIC] = None
+    dynamic_rate: Annotated[NonNegativeFloat | None, Is.OWN, DYNAMIC] = None
     """Dynamic evaluation's learning rate; unset, it is tuned on the validation split"""
-    dynamic_decay: Annotated[Rate | None, DYNAMIC] = None
+    dynamic_decay: Annotated[Rate | None, Is.OWN, DYNAMIC] = None
     """Dynamic evaluation's pull toward the trained weights; unset, it is tuned"""
-    dynamic_limit: Annotated[PositiveFloat | None, DYNAMIC] = None
+    dynamic_limit: Annotated[PositiveFloat | None, Is.OWN, DYNAMIC] = None
     """The most that dynamic evaluation's update moves a weight; unset, it is tuned"""
 
 
@@ -69,7 +69,7 @@ class Generate(Group):
 class Complete(Group):
     k: Annotated[Suggestions, Is.COMMON] = 3
     """Words to suggest"""
-    block: str | None = None
+    block: Annotated[str | None, Is.OWN] = None
     """A file of words that are never suggested"""
 
 

@@ -20,12 +20,12 @@ from lm.data.text.tokenizer import Tokenizer
 from lm.errors import Damaged, UserError
 from lm.runs import metrics
 from lm.runs.checkpoints import Checkpoints, SavedModel
-from lm.runs.upgrade import upgraded
+from lm.runs.upgrade import upgraded, with_former_splits
 from lm.setting import Is
 from lm.storage import PARTIAL, atomic_folder, read_versioned, seal_holds, sealed, write_json
 
-FORMAT = 2
-"""See `upgraded` for format 1."""
+FORMAT = 3
+"""`upgrade.py` reads the earlier ones."""
 MANIFEST = "run.json"
 LOCK = ".lock"
 TUNED_WEIGHTS = "rescoring.json"
@@ -83,8 +83,9 @@ class RunFolder:
         settings = {name: x for name, x in content["config"].items() if name not in unstored}
         try:
             settings = upgraded(settings) if version < 2 else settings
+            settings = with_former_splits(settings) if version < 3 else settings
             return Config.model_validate(settings | {"logdir": self.path})
-        except AttributeError:
+        except (AttributeError, TypeError):
             raise Damaged(f"{path} is damaged.") from None
         except ValidationError as error:
             raise Damaged(f"{path} is damaged or from a newer lstm-lm: {explain(error)}") from None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lm.config.text import FORMER_SPLITS
 from lm.data.text.replacements import OPENSEQ2SEQS
 
 FORMER_WEIGHTS = {
@@ -18,3 +19,8 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("tokenizer", {}).get("replacements") == list(map(list, OPENSEQ2SEQS)):
         best = "always" if settings.get("restore_best_checkpoint") else False
     return settings | {"score": score, "restore_best_checkpoint": best}
+
+
+def with_former_splits(settings: dict[str, Any]) -> dict[str, Any]:
+    """From run.json's formats 1 and 2, so that the corpus can be prepared again as it was."""
+    return settings | {"data": settings.get("data", {}) | FORMER_SPLITS}

@@ -172,12 +172,3 @@ def test_words_are_cut_in_threads_as_the_tokenizer_cuts_them(monkeypatch):
     cutter = Cutter(Tokenizer("word", sorted(set(expected))))
     assert [cutter.tokenizer.tokens[i] for ids in cutter(blocks) for i in ids] == expected
     assert (cutter.size.tokens, cutter.size.bytes) == (len(expected), len("".join(blocks).encode()))
-
-
-def test_a_file_that_is_wholly_held_out_is_named(text_folder, tmp_path, command):
-    shutil.copy(text_folder / "train.txt", tmp_path / "general.txt")
-    (tmp_path / "z-clinic.txt").write_text("a short note\n")
-    err = command("--mode=prepare", f"--data_root={tmp_path}").err
-    assert "all of z-clinic.txt, which training never reads" in err and "--data.mix" in err
-    (tmp_path / "z-clinic.txt").rename(tmp_path / "clinic.txt")
-    assert "never reads" not in command("--mode=prepare", f"--data_root={tmp_path}").err

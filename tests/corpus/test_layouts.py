@@ -65,7 +65,8 @@ def test_a_validation_file_beside_a_single_file(tmp_path, monkeypatch):
         "test": "the 2\n",
     }
     found = texts(root, test=str(tmp_path / "b/held"))
-    assert (found["train"] + found["valid"], found["test"]) == (text, "the 2\n")
+    assert sorted((found["train"] + found["valid"]).splitlines()) == sorted(text.splitlines())
+    assert found["test"] == "the 2\n"
     for data, cause in [({"valid": "nothing"}, "is no file"), ({"train": "held"}, "names another")]:
         with pytest.raises(UserError, match=cause):
             texts(root, **data)

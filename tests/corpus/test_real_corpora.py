@@ -49,7 +49,7 @@ def test_parquet_gives_the_ids_of_the_text(table, plain, corpora):
     known = [x for splits in wikitext.TEXT_SHA256.values() for x in splits.values()]
     assert wikitext.text_sha256([corpora / table]) == sha256(corpora / plain) in known
     ours, theirs = (
-        prepare(Config(data_root=corpora, data={"train": name, "valid": name, "test": name}))
+        prepare(Config(data_root=corpora, data={"train": name, "valid": name, "max_overlap": 1}))
         for name in (table, plain)
     )
     assert ours.tokenizer.tokens == theirs.tokenizer.tokens
@@ -66,12 +66,15 @@ def test_parquet_gives_the_ids_of_the_text(table, plain, corpora):
     ],
 )
 def test_sentencepiece_round_trips_real_text_and_a_model_trains(name, corpora, tiny, command):
-    corpus = prepare(Config(data_root=corpora / name, tokenizer={"kind": "sentencepiece"}))
+    in_order = {"hold_out": "end", "max_overlap": 1}
+    pieces = {"kind": "sentencepiece"}
+    corpus = prepare(Config(data_root=corpora / name, data=in_order, tokenizer=pieces))
     decoded = "".join(
         corpus.tokenizer.decode(corpus.ids(split)) for split in ("train", "valid", "test")
     )
     assert decoded == (corpora / name).read_text("utf-8-sig").removesuffix("\n") + "\n"
     flags = [f"--data_root={corpora / name}", "--tokenizer.kind=sentencepiece", "--benchmark"]
+    flags += [f"--data.{key}={value}" for key, value in in_order.items()]
     assert command(tiny, *flags).result["loss"] < np.log(len(corpus.tokenizer)) - 1
 
 

@@ -149,7 +149,7 @@ def test_every_form_gives_the_clean_ids(form, clean, tmp_path):
         (each("{}.pdf"), ".pdf files are not read"),
         (each("{}.txt", lambda t: "x" * 10_001), "limit of 10,000"),
         (
-            each("{}.txt", lambda t: "".join(f"{'日本語' * 9}{i}\n" for i in range(50))),
+            each("{}.txt", lambda t: "".join(f"{'日本語' * 9}{i}{len(t)}\n" for i in range(50))),
             "sentencepiece",
         ),
     ],
@@ -176,14 +176,13 @@ def test_an_archive_is_never_unpacked_by_its_own_paths(tmp_path, clean):
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_a_single_file_is_split_whole_even_if_it_is_one_long_line(separator, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "BLOCK", 64)
-    words = [f"é{i % 37}" for i in range(2000)]
-    corpus = prepare(
-        Config(data_root=write(tmp_path, {"train.txt": separator.join(words)}) / "train.txt")
-    )
+    words = [f"é{i}" for i in range(1000, 3000)]
+    text = write(tmp_path, {"train.txt": separator.join(words)}) / "train.txt"
+    corpus = prepare(Config(data_root=text, tokenizer={"kind": "char"}))
     parts = [
         corpus.tokenizer.decode(corpus.ids(split)).split() for split in ("train", "valid", "test")
     ]
-    assert [word for part in parts for word in part] == words
+    assert sorted(word for part in parts for word in part) == words
     assert all(90 < len(part) < 110 for part in parts[1:])
 
 

@@ -42,7 +42,7 @@ def serving(answer):
 
 
 def text_at(url):
-    corpus = prepare(Config(data_root=url, tokenizer={"kind": "char"}))
+    corpus = prepare(Config(data_root=url, data={"hold_out": "end"}, tokenizer={"kind": "char"}))
     return "".join(corpus.tokenizer.decode(corpus.ids(split)) for split in corpus.sizes).encode()
 
 

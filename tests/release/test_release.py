@@ -17,6 +17,8 @@ from lm.config import files
 from lm.config.settings import SETTINGS
 from lm.data.corpus.prepare import prepare
 from lm.data.text import pieces
+from tests.release.record import COMMON
+from tests.release.record import RUNS as RECORDED
 from tests.support import contents, last_checkpoint
 
 HERE = Path(__file__).parent
@@ -88,6 +90,16 @@ def test_a_run_resumes_on_its_own_pieces_where_others_would_be_learnt_now(
     run = ["--logdir=adaptive-mogrifier-sentencepiece", "--processed_data_folder=anew"]
     assert "Resuming from step 20" in command(*run, "--continue_learning").err
     assert len(list(Path("anew").glob("*/"))) == 2
+
+
+@pytest.mark.parametrize("release", ["v3"])
+def test_a_run_keeps_the_split_that_it_was_given_under_a_config_of_today(
+    stored, command, untrained
+):
+    Path("today.py").write_text("import lm\nconfig = lm.Config(processed_data_folder='anew')")
+    flags = [f"--{key}={value}" for key, value in (COMMON | RECORDED["held-out-by-us"]).items()]
+    flags += ["--config_file=today.py", "--logdir=held-out-by-us"]
+    assert "Resuming from step 20" in command(*flags, "--continue_learning").err
 
 
 @each_release

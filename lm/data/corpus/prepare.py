@@ -9,6 +9,7 @@ from typing import Any
 from lm import urls
 from lm.config import Config
 from lm.config.overrides import defaults, override, without_secrets
+from lm.config.text import FORMER_SPLITS
 from lm.console import say, warn
 from lm.data.corpus import given, mixing, sources, vocabulary
 from lm.data.corpus.cutting import Cutter
@@ -59,6 +60,7 @@ class Reader:
         texts = [
             Texts(urls.hidden(name), files, config, tokenizer, own) for name, files, own in opened
         ]
+        Texts.separate(texts, config.data)
         if config.data.mix:
             return mixing.build(texts, config, tokenizer, folder, work)
         return _plain(texts[0], config, tokenizer, folder, work)
@@ -106,7 +108,8 @@ def _recipe(config: Config, tokenizer: Tokenizer | None, reader: Reader) -> list
         | config.data.model_dump(include={"max_held_out_bytes"}, exclude_defaults=True),
         tokenizer.fingerprint if tokenizer else settings,
     ]
-    return recipe + reader.recipe(config)
+    splitting = config.data.model_dump(include=set(FORMER_SPLITS))
+    return recipe + reader.recipe(config) + [splitting] * (splitting != FORMER_SPLITS)
 
 
 def _folder(identity: Any, config: Config, tokenizer: Tokenizer | None, reader: Reader) -> Path:

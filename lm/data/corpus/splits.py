@@ -13,7 +13,7 @@ from lm.errors import UserError
 
 SPLITS = ("train", "valid", "test")
 WHOLE = "whole"
-"""Training text from whose end preparation holds out the splits that are not given."""
+"""Training text from which preparation holds out the splits that are not given."""
 SPLIT_NAMES = {
     "train": {"train", "training"},
     "valid": {"valid", "validation", "val", "dev"},
@@ -156,8 +156,8 @@ def assign(files: list[File], given: Splits, location: str) -> Splits:
         elif split != "test":
             raise UserError(
                 f"{location} has no {split} split: it holds {listing(files)}. Put '{split}' in "
-                f"a file's name, or give --data.{split}=GLOB. With --data.train alone, the end of "
-                "that text is held out."
+                f"a file's name, or give --data.{split}=GLOB. With --data.train alone, parts of "
+                "that text are held out."
             )
     if "train" not in given and (unused := [file for file in rest if not split_of(file.name)]):
         note(

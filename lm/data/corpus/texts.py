@@ -1,13 +1,16 @@
-"""A source's splits as text to read, with the end of its training text held out where it has none."""
+"""A source's splits as text to read, with parts of its training text held out where it has none."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lm.config import Config
-from lm.console import note, progress
+from lm.config.text import Data
+from lm.console import progress
 from lm.data.corpus import holdout, reading, splits
 from lm.data.corpus.files import File
+from lm.data.corpus.overlap import GivenSplits
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer, composed
@@ -33,46 +36,68 @@ class Texts:
         self, name: str, files: Splits, config: Config, tokenizer: Tokenizer | None, work: Path
     ) -> None:
         """`tokenizer` is given unless one is to be learnt."""
-        self.name, self.config = name, config
+        self.name, self.config, self._work = name, config, work
         self._spoken = tokenizer.spoken if tokenizer else Spoken.of(config.tokenizer)
         self._lossless = (tokenizer or config.tokenizer).kind == "sentencepiece"
-        self._parts: Splits = {}
-        if WHOLE in files:
-            held = [] if "valid" in files else [x for x in SPLITS[1:] if x not in files]
-            self._parts = self._held_out(files[WHOLE], held, work)
-        self._files = files | self._parts
-        self.splits = [split for split in SPLITS if split in self._files]
+        self._files = {"train" if split == WHOLE else split: x for split, x in files.items()}
+        self._is_whole, self._is_spooled = WHOLE in files, False
+        self._held = [] if "valid" in files else [x for x in SPLITS[1:] if x not in files]
+        self.splits = [split for split in SPLITS if split in (*self._files, *self._held)]
+        self._to_compare: GivenSplits | None = None
 
-    def _held_out(self, files: list[File], held: list[str], work: Path) -> Splits:
-        config, written, starts = self.config, 0, []
+    @staticmethod
+    def separate(sources: Sequence["Texts"], settings: Data) -> None:
+        """Make the splits that the sources lack, and keep all held-out text apart from all training
+        text. A split that was given is compared when the training text is first read."""
+        if settings.max_overlap < 1:
+            given = GivenSplits(
+                (x for each in sources for x in each._given()), settings.max_overlap
+            )
+            for each in sources:
+                each._to_compare = given
+        may_lose_lines = settings.max_overlap < 1 and any(each._held for each in sources)
+        spooled = [each._spool() for each in sources if each._is_whole or may_lose_lines]
+        if any(each.held for each in spooled):
+            holdout.split_texts(spooled, settings)
+
+    def _place(self, names: str) -> str:
+        return f"{names} of {self.name}" if self.config.data.mix else names
+
+    def _given(self) -> Iterator[tuple[str, str, Iterator[str]]]:
+        for split in SPLITS[1:]:
+            if files := self._files.get(split):
+                yield split, self._place(splits.listing(files)), self._from_the_files(split)
+
+    def _from_the_files(self, split: str) -> Iterator[str]:
+        names = [""]
 
         def files_as_they_begin() -> Iterator[File]:
-            for file in files:
-                starts.append(written)
+            for file in self._files[split]:
+                names[0] = self._place(file.name)
                 yield file
 
-        def encoded() -> Iterator[bytes]:
-            nonlocal written
-            for block in read_text(files_as_they_begin(), config, self._spoken):
-                yield (content := (block if self._lossless else composed(block)).encode())
-                written += len(content)
+        given = self._to_compare if split == "train" else None
+        for block in read_text(files_as_they_begin(), self.config, self._spoken):
+            if given:
+                given.compare(block, names[0])
+            yield block
+        if given:
+            given.check()
+            self._to_compare = None
 
-        parts = holdout.split_text(encoded(), work, held, config.data.max_held_out_bytes)
-        trained = Path(parts["train"][0].path).stat().st_size
-        ranges = zip(files, starts, [*starts[1:], written], strict=True)
-        if unread := [file for file, start, stop in ranges if trained <= start < stop]:
-            note(
-                f"The end of {self.name} is held out, and with it all of {splits.listing(unread)}, "
-                "which training never reads. --data.valid names other text to validate on, and "
-                "--data.mix holds out a part of each source."
-            )
-        return parts
+    def _spool(self) -> holdout.Spooled:
+        with (path := self._work / "train").open("wb") as out:
+            for block in self._from_the_files("train"):
+                out.write((block if self._lossless else composed(block)).encode())
+        self._is_spooled = True
+        return holdout.Spooled(path, self._held)
 
     def blocks(self, split: str) -> Iterator[str]:
         characters, blank = 0, True
-        read = read_text(self._files[split], self.config, self._spoken)
-        if split in self._parts:
-            read = reading.read_blocks(self._files[split], "utf-8", "text")
+        read = self._from_the_files(split)
+        if self._is_spooled and split in ("train", *self._held):
+            file = dataclasses.replace(File.on_disk(self._work / split, split), is_plain=True)
+            read = reading.read_blocks([file], "utf-8", "text")
         with progress(f"Reading {split}", None) as update:
             for block in read:
                 yield block

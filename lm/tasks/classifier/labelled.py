@@ -1,6 +1,7 @@
 """Prepare labelled texts for a classifier."""
 
 import dataclasses
+import hashlib
 import itertools
 import os
 import tempfile
@@ -12,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.console import note, progress, say
-from lm.data.corpus import reading, sources, splits, vocabulary
+from lm.console import note, progress, say, warn
+from lm.data.corpus import overlap, reading, sources, splits, vocabulary
 from lm.data.corpus.files import File
 from lm.data.corpus.prepare import Opened, Reader
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
@@ -95,14 +96,45 @@ def _training_labels(files: list[File], config: Config) -> tuple[list[str], NDAr
     return classes, np.array([numbers[class_names.folded(name)] for name in seen])[labels]
 
 
-def _held_out(labels: NDArray[np.int64], share: float) -> NDArray[np.bool_]:
-    """`share` of each class, but never all of it. The seed is fixed, so that runs with different
-    seeds are validated on the same texts."""
+def _identity(example: Example) -> bytes | None:
+    """The same for all copies of a long text. Short ones, such as "Great!", recur in any honest split."""
+    text = example.text.replace("\n", " ").encode()
+    return hashlib.sha256(overlap.normalised(text)).digest() if overlap.is_long(text) else None
+
+
+def _originals(found: Iterable[Example]) -> NDArray[np.int64]:
+    """For each text, the number of its first copy."""
+    firsts: dict[bytes | int, int] = {}
+    return np.array([firsts.setdefault(_identity(x) or i, i) for i, x in enumerate(found)])
+
+
+def _check_overlap(files: Splits, config: Config) -> None:
+    training = set(map(_identity, _read(files["train"], config, "train"))) - {None}
+    for split in filter(files.__contains__, SPLITS[1:]):
+        copied = [_identity(x) in training for x in _read(files[split], config, split)]
+        if (share := sum(copied) / max(1, len(copied))) > config.data.max_overlap:
+            names = (splits.listing(files[x]) for x in (split, "train"))
+            raise overlap.refusal(split, share, *names)
+
+
+def _held_out(
+    labels: NDArray[np.int64], originals: NDArray[np.int64], share: float
+) -> NDArray[np.bool_]:
+    """`share` of each class, but never all of it. A text takes its copies with it, if there is room
+    for them. The seed is fixed, so that runs with different seeds are validated on the same texts."""
     order = np.random.default_rng(0).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
-    held = np.zeros(len(labels), bool)
+    copies, chosen = np.bincount(originals), []
     for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
-        held[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = True
+        room = min(len(members) - 1, max(1, round(share * len(members))))
+        for original in dict.fromkeys(originals[members].tolist()):
+            if copies[original] <= room:
+                chosen.append(original)
+                room -= copies[original]
+    held = np.isin(originals, chosen)
+    if not held.any() and copies.max() > 1:
+        warn(overlap.ALL_COPIES)
+        return _held_out(labels, np.arange(len(labels)), share)
     if not held.any():
         raise UserError(
             "Each class has one text, so none can be held out for validation. Check "
@@ -143,12 +175,16 @@ def _build(
             "or give --data.train=GLOB."
         )
     classes, labels = _training_labels(files["train"], config)
-    held = np.zeros(len(labels), bool)
+    held, compares = np.zeros(len(labels), bool), config.data.max_overlap < 1
     if "valid" not in files:
-        held = _held_out(labels, config.data.valid_share)
+        texts = _read(files["train"], config, "train")
+        originals = _originals(texts) if compares else np.arange(len(labels))
+        held = _held_out(labels, originals, config.data.valid_share)
     hidden = set(NO_LABELS) - set(classes)
     if "test" in files and all(x.label in hidden for x in _read(files["test"], config, "test")):
         note(f"{splits.listing(files.pop('test'))}: no labels, so there is no test split.")
+    if compares and len(files) > 1:
+        _check_overlap(files, config)
 
     def found(split: str) -> Iterator[Example]:
         if split != "train" and split in files:
