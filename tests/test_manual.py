@@ -35,7 +35,7 @@ def test_scoring(run, spoken_run, command):
     Path("crawl.jsonl").write_text('{"id": 1, "text": "w0 w3 w24"}\n')
     (scores, table, pairs, ranked), names = follow("scoring.md", command)
     assert json.loads(scores)["item"] == "1" and len(table.splitlines()) == 4
-    assert pairs.endswith('{"pairs": 1, "accuracy": 1.0}\n')
+    assert pairs.endswith('{"pairs": 1, "accuracy": 1.0, "ties": 0, "unknown_share": 0.0}\n')
     assert names["chosen"] == [json.loads(ranked)]
 
 

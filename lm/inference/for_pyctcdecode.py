@@ -22,9 +22,8 @@ class PyctcdecodeScorer:
             weights.unknown_penalty,
             weights.frequency_discount,
         )
-        self._seen = sorted(
-            tokenizer.tokens if tokenizer.kind == "word" else tokenizer.word_list.split()
-        )
+        seen = tokenizer.tokens if tokenizer.kind == "word" else tokenizer.word_list.split()
+        self._seen = sorted(map(str.casefold, seen))
         self._process = None if survives_a_fork else os.getpid()
 
     def reset_params(
@@ -59,7 +58,7 @@ class PyctcdecodeScorer:
         to tell by, so there it comes at the word's end."""
         if not (self.unknown_penalty and self._seen):
             return 0.0
-        start = (self._words.tokenizer.rewrite(self._words.fold(partial_token)).split() or [""])[-1]
+        start = (self._words.tokenizer.rewrite(partial_token).casefold().split() or [""])[-1]
         index = min(bisect.bisect_left(self._seen, start), len(self._seen) - 1)
         return 0.0 if self._seen[index].startswith(start) else -self.unknown_penalty
 

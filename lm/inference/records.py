@@ -15,6 +15,7 @@ class Result(NamedTuple):
     item: Item
     scores: dict[str, Any]
     line: ScoredLine | None = None
+    pair: tuple[ScoredLine, ...] = ()
 
     def fields(self, beside: Iterable[str] = ()) -> dict[str, Any]:
         """The record's and the scores. One of the record's whose name is taken has input_ put before that."""
@@ -29,7 +30,8 @@ class Result(NamedTuple):
 
 def _bits_per_byte(line: ScoredLine) -> float:
     """The line's end is a byte."""
-    return -line.log_prob / math.log(2) / (len(line.text.encode()) + 1)
+    nats = -(line.log_prob + line.spelling_log_prob)
+    return nats / math.log(2) / (len(line.text.encode()) + 1)
 
 
 def scored(items: Iterable[Item], scorer: Scorer, against: Scorer | None) -> Iterator[Result]:
@@ -42,6 +44,7 @@ def scored(items: Iterable[Item], scorer: Scorer, against: Scorer | None) -> Ite
             "log_prob": line.log_prob,
             "token_count": len(line.ids),
             "bits_per_byte": _bits_per_byte(line),
+            "unknown_share": int(line.unknown.sum()) / len(line.ids),
         }
         if other:
             scores["difference"] = _bits_per_byte(line) - _bits_per_byte(other[0])
@@ -49,9 +52,17 @@ def scored(items: Iterable[Item], scorer: Scorer, against: Scorer | None) -> Ite
 
 
 def in_pairs(items: Iterable[Item], scorer: Scorer) -> Iterator[Result]:
-    """A tie counts against the first."""
+    """In a tie, only the spellings of unknown words can make the first correct."""
     items, copy = itertools.tee(items)
     lines = scorer(text for item in copy for text in item.texts)
     for first, second, item in zip(lines, lines, items, strict=True):
-        is_likelier = first.log_prob > second.log_prob and first.ids.tolist() != second.ids.tolist()
-        yield Result(item, {"log_probs": [first.log_prob, second.log_prob], "correct": is_likelier})
+        # The same ids in two rows of a batch may differ by rounding.
+        same_ids = first.ids.tolist() == second.ids.tolist()
+        lead = 0.0 if same_ids else first.log_prob - second.log_prob
+        scores = {
+            "log_probs": [first.log_prob, second.log_prob],
+            "spelling_log_probs": [first.spelling_log_prob, second.spelling_log_prob],
+            "correct": lead + first.spelling_log_prob > second.spelling_log_prob,
+            "tie": lead == 0,
+        }
+        yield Result(item, scores, pair=(first, second))

@@ -47,11 +47,21 @@ def as_json(results: Iterable[Result], with_tokens: bool) -> Iterator[str]:
 
 
 def with_accuracy(pairs: Iterable[Result]) -> Iterator[str]:
-    count = correct = 0
+    count = correct = ties = tokens = unknown = 0
     for result in pairs:
-        count, correct = count + 1, correct + result.scores["correct"]
+        count += 1
+        correct += result.scores["correct"]
+        ties += result.scores["tie"]
+        tokens += sum(len(line.ids) for line in result.pair)
+        unknown += sum(int(line.unknown.sum()) for line in result.pair)
         yield f"{to_json(result.fields())}\n"
-    yield f"{to_json({'pairs': count, 'accuracy': correct / count if count else None})}\n"
+    totals = {
+        "pairs": count,
+        "accuracy": correct / count if count else None,
+        "ties": ties,
+        "unknown_share": unknown / tokens if count else None,
+    }
+    yield f"{to_json(totals)}\n"
 
 
 def _cell(word: str) -> str:

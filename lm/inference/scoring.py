@@ -1,8 +1,10 @@
 """Lines of text to their tokens' log-probabilities, in a few bytes a token."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,9 @@ class ScoredLine(NamedTuple):
     log_prob: float
     log_probs: Floats
     unknown: NDArray[np.bool_]
+    """A literal <unk> is a known word."""
+    spelling_log_prob: float
+    """Of the unknown tokens, given that each became <unk>."""
     predictions: Floats | None
     """As in `Scores`."""
     unseen_words: int
@@ -75,7 +80,13 @@ class LineScorer:
             else cut(len(ids), [*segments[:, 1], *np.flatnonzero(ids == tokenizer.eos) + 1])
         )
         log_probs, predictions = self._scores(ids, read_apart, detailed)
-        unknown, spans = ids == tokenizer.index[UNK], (slice(*each) for each in segments.tolist())
+        tokens = chain.from_iterable(x.tokens for _, readings in lines for x in readings)
+        behind_unk = tokenizer.behind_unk(tokens, ids)
+        spellings = tokenizer.spelling_log_probs(behind_unk).tolist()
+        unknown = ids == tokenizer.index[UNK]
+        places = np.flatnonzero(unknown).tolist()
+        unknown[places] = [token != UNK for token in behind_unk]
+        spans = (slice(*each) for each in segments.tolist())
         for text, readings in lines:
             ways = [
                 ScoredLine(
@@ -86,6 +97,9 @@ class LineScorer:
                     math.fsum(log_probs[span]),
                     log_probs[span],
                     unknown[span],
+                    math.fsum(
+                        spellings[bisect_left(places, span.start) : bisect_left(places, span.stop)]
+                    ),
                     None if predictions is None else predictions[span],
                     tokenizer.unseen_words(way.rewritten, ids[span]),
                 )

@@ -63,7 +63,7 @@ class WordByWord:
     ) -> None:
         """`letters` show the case that words come in, and `gap` goes between two."""
         self.tokenizer, self.engine, self.gap = tokenizer, engine, gap
-        self.fold = to_the_models_case(tokenizer, counts, letters)
+        self._fold = to_the_models_case(tokenizer, counts, engine, letters)
         self._rarities = rarities(tokenizer, counts).tolist()
         self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
         self._kept: deque[Node] = deque()
@@ -73,7 +73,7 @@ class WordByWord:
         )
 
     def _ids_and_unseen(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], int]:
-        text = self.tokenizer.rewrite(self.fold(self.gap.join(words)))
+        text = self.tokenizer.rewrite(self._fold(self.gap.join(words)))
         ids = self.tokenizer.lookup(self.tokenizer.cut(text))
         return tuple(ids.tolist()), self.tokenizer.unseen_words(text, ids)
 

@@ -103,11 +103,9 @@ def test_every_tokenizer_and_a_blocked_word_never_appears(kind, tmp_path):
 
 
 def test_text_without_spaces_gets_its_next_tokens(tmp_path):
-    model = model_of(corpus := corpus_of("今日は晴れ。\n" * 99, tmp_path, kind="char"))
+    model = model_of(corpus_of("今日は晴れ。\n" * 99, tmp_path, kind="char"))
     assert model.complete("今日", 1)[0].word == "は"
-    assert (
-        model._typed(corpus.ids("valid"), lm.Config(eval={"keystrokes": 1}))["top_k_accuracy"] == 1
-    )
+    assert model.evaluate(input=tmp_path / "text", keystrokes=1)["top_k_accuracy"] == 1
 
 
 def test_what_is_typed_is_put_in_the_models_form(model):

@@ -67,6 +67,7 @@ def test_a_csv_comes_back_row_for_row(stimuli, score, model):
         log_prob = sum(x.log_prob for x in lines)
         scores = {"log_prob": log_prob, "token_count": sum(len(x.tokens) for x in lines)}
         scores["bits_per_byte"] = -log_prob / math.log(2) / (len(text) + 1)
+        scores["unknown_share"] = 0
         assert list(result) == [*row, "text", *scores]
         assert result == pytest.approx(row | {"text": text} | scores, abs=1e-4)
     assert list(model.score_records(ROWS, field="Sentence", tokens=False)) == found

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import tracemalloc
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -12,10 +13,12 @@ import pytest
 
 import lm
 from lm.data.text.tokenizer import Tokenizer
+from lm.data.text.word_filter import WordFilter
 from lm.inference.casing import to_the_models_case
 from lm.inference.rescoring import choice, error_rates, lists, stored
 from lm.inference.rescoring.references import read_references
 from tests.corpus.test_sources import write
+from tests.text.test_pieces_and_words import corpus_of, model_of
 
 
 def json_lines(*rows):
@@ -136,13 +139,52 @@ def test_lists_are_scored_in_the_models_case_and_printed_as_written(trained, com
     [
         ("THE CAT <unk>", "the <unk> Cat", "THE <unk> CAT"),
         ("the in Rome The", "IN THE ROME", "in the Rome"),
+        ("the I i", "i the", "I the"),
         ("the in Rome The", "The Rome", "The Rome"),
         ("你 好", "Hi", "Hi"),
     ],
 )
 def test_the_models_case(tokens, heard, expected):
     tokenizer = Tokenizer("word", tokens.split())
-    assert to_the_models_case(tokenizer, np.ones(len(tokenizer)), [heard])(heard) == expected
+    fold = to_the_models_case(tokenizer, np.ones(len(tokenizer)), None, [heard])
+    assert fold(heard) == expected
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+@pytest.mark.parametrize("kind", ["word", "char", "sentencepiece"])
+def test_a_cased_model_keeps_its_names_in_text_of_one_case(kind, is_export, tmp_path):
+    """Training saw i and So too, but seldom."""
+    line = "so I saw Anna O'Neil at the BBC"
+    whole_words = {"algorithm": "bpe"} if kind == "sentencepiece" else {}
+    corpus = corpus_of("So i saw\n" + f"{line}\n" * 99, tmp_path, kind=kind, **whole_words)
+    if is_export and (words := corpus.tokenizer.word_list.split()):
+        corpus.tokenizer = replace(corpus.tokenizer, word_list="", word_filter=WordFilter.of(words))
+    model = model_of(corpus)
+    expected = pytest.approx(model.score(line).log_prob, abs=1e-4)
+    for heard in (line.lower(), line.upper()):
+        (best,) = model.rescore([{"id": 1, "text": heard, "acoustic_score": 0}]).best
+        assert (best["text"], best["log_prob"]) == (heard, expected)
+
+        labels = ["", *sorted(set(heard))]
+        frames = np.eye(len(labels))[[i for x in heard for i in (labels.index(x), 0)]]
+        (found,) = model._decoder(labels, 4, {})([frames])
+        assert found[heard].terms[:3] == (expected, 8, 0)
+
+        scorer = model.for_pyctcdecode()
+        history = scorer.get_start_state()
+        for number, word in enumerate(heard.split(), 1):
+            assert scorer.score_partial_token(word[:3]) == 0
+            _, history = scorer.score(history, word, number == 8)
+        assert history.terms[:3] == (expected, 8, 0)
+
+
+def test_a_reference_without_a_hypothesis_counts_as_deleted(tmp_path):
+    files = {
+        "lists": json_lines(("a", "x y", 0), ("a", "x z", -1)),
+        "references": "a x z\nb p q r\n",
+    }
+    expected = {"utterances": 2, "words": 5, "wer_before": 80, "wer_after": 80, "wer_oracle": 60}
+    assert rates(tmp_path, files) == expected
 
 
 def test_a_config_files_weights_count_even_if_they_were_the_defaults(rescore, tmp_path):

@@ -133,7 +133,7 @@ def test_ids_without_a_reference_are_named(speech, files, trained, command):
     flags = ["--mode=rescore", f"--logdir={trained}", f"--input={files / 'espnet'}"]
     done = command(*flags, f"--references={files / 'some'}")
     assert re.search("59 utterances have no reference.*a-1, a-2", done.err) and "other" in done.err
-    assert (done.result["utterances"], len(chosen(done.out))) == (1, 60)
+    assert (done.result["utterances"], len(chosen(done.out))) == (2, 60)
     assert "such as a-0" in command(*flags, f"--references={files / 'none'}", code=2).err
     assert "--tune needs --references" in command(*flags, "--tune", code=2).err
 

@@ -1,12 +1,15 @@
-"""Blocks of a text to ids, noting on the way its size and its whole words."""
+"""Blocks of a text to ids, noting on the way its size, and its whole words or its unknown ones."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from lm.data.corpus.store import Size
-from lm.data.text.tokenizer import EOS, Ids, Tokenizer, composed
+from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed
 
 LONGEST_WORD, MOST_WORDS = 40, 2_000_000
 UNSPACED_BYTES_A_WORD = 40
@@ -35,10 +38,12 @@ def _in_words(texts: list[bytes], size: int) -> Cut:
 
 
 class Cutter:
-    def __init__(self, tokenizer: Tokenizer, lists_words: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, for_training: bool = False) -> None:
+        """Of training text it lists the whole words, and of other text what became <unk>."""
         self.tokenizer, self.size = tokenizer, Size()
         """Of the text that it was last given, as far as that is read."""
-        self._lists_words = lists_words and tokenizer.kind != "word"
+        self._notes_unknown = not for_training and UNK in tokenizer.index
+        self._lists_words = for_training and tokenizer.kind != "word"
         self._words = set[str]()
 
     def __call__(
@@ -50,7 +55,12 @@ class Cutter:
         for tokens, order, size in cut(self._rewritten(blocks)):
             self.size += size
             ids = (number or self.tokenizer.lookup)(tokens)
-            yield ids if order is None else ids[order]
+            ids = ids if order is None else ids[order]
+            if self._notes_unknown:
+                places = np.flatnonzero(ids == self.tokenizer.index[UNK])
+                found = [tokens[i] for i in (places if order is None else order[places]).tolist()]
+                self.size = replace(self.size, behind_unk=(*self.size.behind_unk, *found))
+            yield ids
 
     def _rewritten(self, blocks: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
         """Each one after the rules; what of it counts for the size; and whether it begins mid-line."""

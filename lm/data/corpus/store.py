@@ -7,7 +7,7 @@ import hashlib
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.data.text.tokenizer import PIECE_MODEL, WORD_LIST, Ids, Tokenizer
+from lm.data.text.tokenizer import PIECE_MODEL, UNK, WORD_LIST, Ids, Tokenizer
 from lm.errors import Damaged, UserError
-from lm.storage import digest, read_json, seal_holds, sealed, sha256, write_json
+from lm.storage import digest, read_json, seal_holds, sealed, sha256, write_json, write_text
 
-FORMAT = 3
-"""Format 2 adds labels, and 3 a mix's sources."""
+FORMAT = 4
+"""Format 2 adds labels, 3 a mix's sources, and 4 the held-out splits' unknown words."""
 ID_TYPE = np.dtype("<u4")
 MANIFEST, COUNTS = "corpus.json", "counts.bin"
 GIVEN = "corpus-given-"
@@ -36,9 +36,16 @@ class Size:
     tokens: int = 0
     words: int = 0
     bytes: int = 0
+    behind_unk: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    """Of held-out text that is being cut: the token behind each <unk> of its ids."""
 
     def __add__(self, other: "Size") -> "Size":
-        return Size(self.tokens + other.tokens, self.words + other.words, self.bytes + other.bytes)
+        return Size(
+            self.tokens + other.tokens,
+            self.words + other.words,
+            self.bytes + other.bytes,
+            self.behind_unk + other.behind_unk,
+        )
 
     def scaled_to(self, tokens: int) -> "Size":
         """Of so many tokens of a text like this one."""
@@ -75,8 +82,13 @@ def _labels_file(split: str) -> str:
     return f"{split}-labels.bin"
 
 
+def _unknown_file(split: str) -> str:
+    """A line for each <unk> of a held-out split, with the token behind it."""
+    return f"{split}-unknown.txt"
+
+
 def _stored(sizes: dict[str, Size]) -> dict[str, Any]:
-    return {split: asdict(size) for split, size in sizes.items()}
+    return {k: {"tokens": x.tokens, "words": x.words, "bytes": x.bytes} for k, x in sizes.items()}
 
 
 def _sizes(stored: dict[str, Any]) -> dict[str, Size]:
@@ -97,7 +109,8 @@ def _describe(
 ) -> None:
     tokenizer.save(folder)
     (folder / COUNTS).write_bytes(counts.data)
-    paths = (folder / name for name in (COUNTS, PIECE_MODEL, WORD_LIST, *more_files))
+    names = COUNTS, PIECE_MODEL, WORD_LIST, *map(_unknown_file, sizes), *more_files
+    paths = (folder / name for name in names)
     manifest: dict[str, Any] = {
         "origin": origin,
         "sizes": _stored(sizes),
@@ -185,6 +198,40 @@ class Corpus:
             self._ids[split] = ids
         return self._ids[split]
 
+    def behind_unk(self, split: str) -> list[str] | None:
+        """The token behind each <unk> of a held-out split; None if that was not recorded."""
+        if (name := _unknown_file(split)) in self._files:
+            with self._reading(name):
+                self._check_file(name)
+                return (self.folder / name).read_bytes().decode().split("\n")[:-1]
+        count = int((self.ids(split) == self.tokenizer.index[UNK]).sum())
+        if not count or self.tokenizer.spells_anything or self._is_wikitext(split):
+            return [UNK] * count
+        return None
+
+    def _is_wikitext(self, split: str) -> bool:
+        """Whether the ids give back a published split byte for byte, so that each <unk> is literal."""
+        from lm.data.corpus.wikitext import TEXT_SHA256
+
+        lines = self.tokenizer.decode(self.ids(split).tolist()).split("\n")[:-1]
+        text = "".join(f" {line} \n" if line else " \n" for line in lines).encode()
+        published = {x for splits in TEXT_SHA256.values() for x in splits.values()}
+        return (
+            len(text) == self.sizes[split].bytes and hashlib.sha256(text).hexdigest() in published
+        )
+
+    def gain_unknown_words(self, same: "Corpus") -> None:
+        """Copy those that it lacks from a later preparation of the same text."""
+        names = {_unknown_file(x) for x, size in same.sizes.items() if self.sizes.get(x) == size}
+        if not (gained := {x: same._files[x] for x in (names & {*same._files}) - {*self._files}}):
+            return
+        for name in gained:
+            write_text(self.folder / name, (same.folder / name).read_bytes().decode())
+        self._files |= gained
+        manifest = read_json(self.folder / MANIFEST, FORMAT) | {"files": self._files}
+        manifest.pop("seal", None)
+        write_json(self.folder / MANIFEST, FORMAT, sealed(manifest))
+
     def examples(self, split: str) -> Examples:
         ids = self.ids(split)
         with self._reading(name := _labels_file(split)):
@@ -232,6 +279,8 @@ class Corpus:
         """Itself, once every file has been found whole."""
         for split in self.sizes:
             self.examples(split) if self.classes else self.ids(split)
+            with self._reading(name := _unknown_file(split)):
+                self._check_file(name)
         _ = self.counts
         return self
 
@@ -253,6 +302,8 @@ class Corpus:
             (folder / f"{split}.bin").write_bytes(self.ids(split)[: size.tokens].data)
             if self.classes:
                 shutil.copyfile(self.folder / _labels_file(split), folder / _labels_file(split))
+            if (name := _unknown_file(split)) in self._files:
+                shutil.copyfile(self.folder / name, folder / name)
         facts = self.origin, sizes, self.checksums, self.classes, self.sources, self._seen_once
         _describe(folder, self.tokenizer, self.counts, *facts, ["train.bin"])
 
@@ -316,5 +367,8 @@ class Writer:
         self.checksums["sources"] = digest([[x.share, _stored(x.sizes)] for x in sources])
 
     def finish(self, origin: str) -> None:
+        for split, size in self.sizes.items():
+            if lines := "".join(f"{token}\n" for token in size.behind_unk):
+                write_text(self.folder / _unknown_file(split), lines)
         facts = origin, self.sizes, self.checksums, self.classes, self.sources, self._seen_once
         _describe(self.folder, self.tokenizer, self.counts, *facts)

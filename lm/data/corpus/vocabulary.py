@@ -105,7 +105,7 @@ class Training:
         words from `texts`, each of which weighs by its share."""
         self._draft = tokenizer or _draft(config.tokenizer, config.encoding, sample)
         self._spools = [work / f"provisional-{i}" for i in range(len(texts))]
-        self._cutter = Cutter(self._draft, lists_words=True)
+        self._cutter = Cutter(self._draft, for_training=True)
         self._seen: dict[str, int] = defaultdict(itertools.count().__next__)
         self.sizes: list[Size] = []
         for blocks, spool in zip(texts, self._spools, strict=True):

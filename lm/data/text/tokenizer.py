@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import repeat
+from itertools import compress, repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from lm.data.text import pieces
 from lm.data.text.numbers import Rule
 from lm.data.text.spoken import Spoken
+from lm.data.text.unknown import SpellingModel
 from lm.data.text.word_filter import WordFilter
 from lm.storage import digest, read_json, write_json
 
@@ -140,11 +141,37 @@ class Tokenizer:
             return lru_cache(1 << 17)(self.word_filter.__contains__)
         return frozenset(self.word_list.split()).__contains__
 
+    def has_seen(self, word: str) -> bool:
+        """Whether training saw the word. Without a word list, only one that is a token counts."""
+        if self.word_list or self.word_filter:
+            return self._was_seen(composed(word))
+        return len(tokens := self.cut(word)) == 1 and tokens[0] in self.index
+
     def unseen_words(self, rewritten: str, ids: Ids) -> int:
         """How many of a line's words training never saw. Without a word list, its unknown tokens."""
         if not (self.word_list or self.word_filter):
             return int((ids == self.index[UNK]).sum())
         return sum(not self._was_seen(word) for word in composed(rewritten).split())
+
+    @property
+    def spells_anything(self) -> bool:
+        """Whether it has a piece for each byte, so that no token is ever unknown."""
+        return bool(self.piece_model) and "<0x00>" in self.index
+
+    def behind_unk(self, tokens: Iterable[str], ids: Ids) -> list[str]:
+        """Those of `tokens` whose id is that of UNK, a literal one included."""
+        return list(compress(tokens, (ids == self.index[UNK]).tobytes()))
+
+    @cached_property
+    def _spelling_model(self) -> SpellingModel:
+        return SpellingModel(self.tokens)
+
+    def spelling_log_probs(self, behind_unk: Sequence[str]) -> NDArray[np.float64]:
+        """Of each token, given that it became UNK. A literal one is a known word, and has 0."""
+        unknown = list(set(behind_unk) - {UNK})
+        spelt = self._spelling_model.log_probs(unknown).tolist() if unknown else []
+        found = dict(zip(unknown, spelt, strict=True))
+        return np.array([found.get(token, 0.0) for token in behind_unk])
 
     def has_its_pieces(self) -> bool:
         if self.kind != "sentencepiece":

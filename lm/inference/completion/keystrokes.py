@@ -12,7 +12,7 @@ import numpy as np
 
 from lm import console
 from lm.data.text.spoken import Spoken
-from lm.data.text.tokenizer import UNK, Tokenizer
+from lm.data.text.tokenizer import UNK, Tokenizer, composed
 from lm.inference.completion.completer import Completer
 from lm.inference.completion.tree import Context, Search
 from lm.inference.completion.words import SPACED, WORD
@@ -21,6 +21,7 @@ from lm.inference.side_by_side import side_by_side
 
 SPACE_AFTER = re.compile(r"[^\w\s]* ")
 MOST_LINES, MOST_LOGITS = 48, 1 << 21
+MEASURES = "keystroke_saving", "top_k_accuracy"
 
 
 def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int]]:
@@ -54,15 +55,16 @@ def of_all(completer: Completer, lines: Sequence[str], k: int, at_once: int) -> 
             totals += counts
             show(done := done + len(lines[number]))
     saved, words, foreseen = totals.tolist()
-    return {
-        "keystroke_saving": saved / max(1, characters),
-        "top_k_accuracy": foreseen / max(1, words),
-    }
+    return dict(zip(MEASURES, (saved / max(1, characters), foreseen / max(1, words)), strict=True))
 
 
 def measured(
-    tokenizer: Tokenizer, engine: Engine, lines: Sequence[str], k: int
+    tokenizer: Tokenizer, engine: Engine, text: str, k: int, is_rewritten: bool
 ) -> dict[str, float]:
-    """`lines` are as the model reads them. Each is typed on its own."""
-    completer = Completer(replace(tokenizer, replacements=(), spoken=Spoken()), engine, True)
-    return of_all(completer, lines, k, min(MOST_LINES, max(1, MOST_LOGITS // len(tokenizer))))
+    """Each line is typed on its own. A model with a spoken form answers in it, so that is typed."""
+    if tokenizer.spoken and not is_rewritten:
+        text, is_rewritten = tokenizer.rewrite(text), True
+    if is_rewritten:
+        tokenizer = replace(tokenizer, replacements=(), spoken=Spoken())
+    at_once = min(MOST_LINES, max(1, MOST_LOGITS // len(tokenizer)))
+    return of_all(Completer(tokenizer, engine, True), composed(text).split("\n"), k, at_once)

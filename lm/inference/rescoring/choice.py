@@ -93,7 +93,7 @@ def features_of(
     texts = dict.fromkeys(each.text for each in hypotheses)
     second = ngram.log_probs(texts) if ngram else {}
     rarity = rarities(scorer.tokenizer, counts)
-    lines = scorer(map(to_the_models_case(scorer.tokenizer, counts, texts), texts))
+    lines = scorer(map(to_the_models_case(scorer.tokenizer, counts, scorer.engine, texts), texts))
     scored = {
         text: (line.log_prob, line.unseen_words, rarity[line.ids].sum(), line.ids)
         for text, line in zip(texts, lines, strict=True)

@@ -29,6 +29,9 @@ class Errors(NamedTuple):
     unit: str
     """words or characters"""
     groups: Groups
+    unheard: NDArray[np.int64]
+    """The lengths of the references that have no hypothesis. No choice changes their errors, so only
+    `summary` counts them."""
 
     def rate(self, choices: NDArray[np.int64]) -> float:
         return float(100 * self.counts[choices].sum() / self.lengths.sum())
@@ -62,9 +65,9 @@ def errors_of(lists: Lists, references: dict[str, str]) -> Errors:
         warn(
             f"{len(lacking):,} utterances have no reference, and count in no error rate: {_named(lacking)}"
         )
-    if unused := [key for key in references if key not in lists]:
+    if unheard := [key for key in references if key not in lists]:
         warn(
-            f"{len(unused):,} references have no hypothesis, and count in no error rate: {_named(unused)}"
+            f"{len(unheard):,} references have no hypothesis, and count as deleted: {_named(unheard)}"
         )
     counts = [
         Levenshtein.distance(truths[key], units(each.text)) if key in truths else 0
@@ -77,23 +80,27 @@ def errors_of(lists: Lists, references: dict[str, str]) -> Errors:
         np.array([key in truths for key in lists]),
         "characters" if unspaced else "words",
         Groups(list(map(len, lists.values()))),
+        np.array([len(units(references[key])) for key in unheard], np.int64),
     )
 
 
 def summary(errors: Errors, chosen: NDArray[np.int64]) -> dict[str, Any]:
     """Against the recogniser's own choices. Also says the gain's bootstrap interval."""
-    kept, firsts = np.flatnonzero(errors.has_reference), errors.groups.starts
-    lengths, gained = errors.lengths[kept], (errors.counts[firsts] - errors.counts[chosen])[kept]
+    kept = errors.has_reference
+    lengths = np.append(errors.lengths[kept], errors.unheard)
+    choices = {
+        "before": errors.groups.starts,
+        "after": chosen,
+        "oracle": errors.groups.best(-errors.counts),
+    }
+    counts = {k: np.append(errors.counts[x][kept], errors.unheard) for k, x in choices.items()}
+    gained = counts["before"] - counts["after"]
     random = np.random.default_rng(0)
-    draws = (random.integers(len(kept), size=len(kept)) for _ in range(RESAMPLES))
+    draws = (random.integers(len(lengths), size=len(lengths)) for _ in range(RESAMPLES))
     gains = [100 * gained[draw].sum() / max(1, lengths[draw].sum()) for draw in draws]
     low, high = np.percentile(gains, [2.5, 97.5])
-    rates = {
-        "before": errors.rate(firsts),
-        "after": errors.rate(chosen),
-        "oracle": errors.least_rate,
-    }
+    rates = {name: float(100 * each.sum() / lengths.sum()) for name, each in counts.items()}
     gain = rates["before"] - rates["after"]
     say(f"Gain: {gain:.2f} points; 95% bootstrap interval over utterances: {low:.2f} to {high:.2f}")
     named = {f"{errors.unit[0]}er_{name}": rate for name, rate in rates.items()}
-    return {"utterances": len(kept), errors.unit: int(lengths.sum()), **named}
+    return {"utterances": len(lengths), errors.unit: int(lengths.sum()), **named}

@@ -42,6 +42,6 @@ def features_within(
     kept = totals + beam * abs(weights.lm_weight) >= totals[groups.best(totals)][groups.owners]
 
     texts = [each.text for group in lists.values() for each in group]
-    fold = to_the_models_case(scorer.tokenizer, counts, dict.fromkeys(texts))
+    fold = to_the_models_case(scorer.tokenizer, counts, scorer.engine, dict.fromkeys(texts))
     terms[kept, LOG_PROB] = [x.log_prob for x in scorer(map(fold, itertools.compress(texts, kept)))]
     return features._replace(acoustic=np.where(kept, features.acoustic, -np.inf))

@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike, NDArray
 from lm.config import Config
 from lm.config.overrides import override
 from lm.data.corpus import reading
-from lm.data.text.tokenizer import Ids
 from lm.errors import UserError
 from lm.framework import tf
 from lm.inference import inputs, records, score_formats
@@ -198,16 +197,20 @@ class LanguageModel(OpenModel[Engine]):
     ) -> dict[str, Any]:
         """As `--mode=eval`, with `eval.*` as keywords: on a held-out split, or on the file `input`."""
         config = self._with("eval", settings)
-        if input and self.folder.is_export and not (config.eval.cache_size or config.eval.dynamic):
-            from lm.inference.measures import of_an_export
+        from lm.inference.measures import of_an_export, text_of
 
-            result, ids = of_an_export(input, config, self._tokenizer, self._engine)
-            return result | self._typed(ids, config)
+        blocks: Iterable[str] = text_of(input, config, self._tokenizer) if input else ()
+        if config.eval.keystrokes:
+            blocks = list(blocks)  # They are read twice, and may come from a pipe.
+        if input and self.folder.is_export and not (config.eval.cache_size or config.eval.dynamic):
+            written = "".join(blocks)
+            result = of_an_export(str(input), written, config, self._tokenizer, self._engine)
+            return result | self._typed(written, config, is_rewritten=False)
         run = self.folder.as_run("Evaluation on a split, with a cache or dynamic")
         from lm.tasks.language_model.adaptation import Adaptation
         from lm.tasks.language_model.evaluator import Evaluator, text_to_evaluate
 
-        text = text_to_evaluate(run.corpus, config, split, input)
+        text = text_to_evaluate(run.corpus, config, split, input, blocks)
         spec, method = model_spec(config.model, len(self._tokenizer)), None
         with self._on_replicas(config, spec) as (replicas, params):
             evaluator = Evaluator(config, spec, self.eos_id, replicas)
@@ -215,15 +218,17 @@ class LanguageModel(OpenModel[Engine]):
                 with tf.device(replicas.devices[0]):
                     method = Adaptation(run, self._stored.step, evaluator, params[0]).log_probs
             result = evaluator.evaluate(params, text, method)
-        if replicas.is_chief:
-            result |= self._typed(text.ids, config)
+        if replicas.is_chief and config.eval.keystrokes:
+            typed = "".join(blocks) if input else text.as_read()
+            result |= self._typed(typed, config, is_rewritten=not input)
         return self._evaluated(result, replicas, split == "test" and not (input or method))
 
-    def _typed(self, ids: Ids, config: Config) -> dict[str, float]:
-        if not config.eval.keystrokes:
+    def _typed(self, text: str | None, config: Config, is_rewritten: bool) -> dict[str, Any]:
+        if not (k := config.eval.keystrokes):
             return {}
-        lines = self.decode(ids.tolist()).split("\n")
-        return keystrokes.measured(self._tokenizer, self._engine, lines, config.eval.keystrokes)
+        if text is None:
+            return dict.fromkeys(keystrokes.MEASURES)
+        return keystrokes.measured(self._tokenizer, self._engine, text, k, is_rewritten)
 
     def rescore(
         self,
@@ -284,7 +289,8 @@ class LanguageModel(OpenModel[Engine]):
 
     def for_pyctcdecode(self, **weights: float) -> PyctcdecodeScorer:
         """The second argument of `pyctcdecode.BeamSearchDecoderCTC`."""
-        words = WordByWord(self._tokenizer, self._engine, self.folder.counts, ["Aa"])
+        # It does not show its labels, which nearly always have one case.
+        words = WordByWord(self._tokenizer, self._engine, self.folder.counts, ["a"])
         return PyctcdecodeScorer(words, self._weights_of_a_search(weights), self.folder.is_export)
 
     def score_lines(self, input: str | None, against: LanguageModel | None) -> Iterator[str]:

@@ -1,0 +1,78 @@
+"""What a token costs beyond the <unk> that it became: its spelling.
+
+Without that, a model would seem the better the fewer words it knew. The spelling model is an n-gram of
+UTF-8 bytes with Witten-Bell smoothing. It is learnt from the vocabulary alone, which every run and every
+export has, and its probabilities sum to 1 over all strings of bytes.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+ORDER = 5
+MOST_TOKENS = 50_000
+"""It learns from the rarest so many, which are the most like those that are missing."""
+END = 0xFF
+"""It ends a token, and pads the context of its first bytes. UTF-8 has no such byte."""
+BYTES_AT_ONCE = 1 << 18
+Numbers = NDArray[np.int64]
+
+
+def _encoded(tokens: Sequence[str]) -> list[bytes]:
+    return [token.encode(errors="surrogatepass") for token in tokens]
+
+
+def _ngrams(tokens: Sequence[bytes]) -> Iterator[Numbers]:
+    """For each byte and each token's end: the `ORDER` bytes that end there, as one number."""
+    padding = bytes([END]) * (ORDER - 1)
+    text = np.frombuffer(padding + padding.join(tokens) + bytes([END]), np.uint8)
+    for start in range(0, len(text) - len(padding), BYTES_AT_ONCE):
+        some = text[start : start + BYTES_AT_ONCE + len(padding)]
+        windows = np.lib.stride_tricks.sliding_window_view(some, ORDER)
+        is_padding = (windows[:, -2:] == END).all(1)
+        yield windows[~is_padding] @ 256 ** np.arange(ORDER, dtype=np.int64)[::-1]
+
+
+def _looked_up(keys: Numbers, values: Numbers, wanted: Numbers) -> Numbers:
+    """0 for what the sorted `keys` lack."""
+    places = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+    return np.where(keys[places] == wanted, values[places], 0)
+
+
+class _Order:
+    """The counts of the n-grams of one length."""
+
+    def __init__(self, longest: Numbers, length: int) -> None:
+        self._modulus = 256**length
+        self._ngrams, self._counts = np.unique(longest % self._modulus, return_counts=True)
+        self._contexts, firsts, self._successors = np.unique(
+            self._ngrams >> 8, return_index=True, return_counts=True
+        )
+        self._totals = np.add.reduceat(self._counts, firsts)
+
+    def interpolated(self, longest: Numbers, lower: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The probability of each one's last byte, given that under the next lower order."""
+        ngrams = longest % self._modulus
+        count = _looked_up(self._ngrams, self._counts, ngrams)
+        total = _looked_up(self._contexts, self._totals, ngrams >> 8)
+        successors = np.maximum(1, _looked_up(self._contexts, self._successors, ngrams >> 8))
+        return (count + successors * lower) / (total + successors)
+
+
+class SpellingModel:
+    def __init__(self, vocabulary: Sequence[str]) -> None:
+        longest = np.concatenate(list(_ngrams(_encoded(vocabulary[-MOST_TOKENS:]))))
+        self._orders = [_Order(longest, length) for length in range(1, ORDER + 1)]
+
+    def _of_bytes(self, longest: Numbers) -> NDArray[np.float64]:
+        probabilities = np.full(len(longest), 1 / 256)
+        for order in self._orders:
+            probabilities = order.interpolated(longest, probabilities)
+        return np.log(probabilities)
+
+    def log_probs(self, tokens: Sequence[str]) -> NDArray[np.float64]:
+        """Of each token's bytes and its end. There is at least one token, and none is empty."""
+        encoded = _encoded(tokens)
+        of_bytes = np.concatenate([self._of_bytes(each) for each in _ngrams(encoded)])
+        return np.add.reduceat(of_bytes, np.cumsum([0, *(len(x) + 1 for x in encoded[:-1])]))
