@@ -241,6 +241,7 @@ class RunFolder:
         write_json(self.path / MANIFEST, FORMAT, sealed({"config": settings}))
         stored = Corpus.if_whole(self.path / "corpus")
         if stored and stored.fingerprint == corpus.fingerprint:
+            stored.gain_unknown_words(corpus)
             return
         if self.checkpoints.any() and (self.path / "corpus").exists():
             warn(f"{self.path / 'corpus'} was damaged, and is written again.")
