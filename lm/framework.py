@@ -5,6 +5,7 @@ steer, and still be read where TensorFlow is not installed.
 """
 
 import functools
+import importlib
 import logging
 import os
 import subprocess
@@ -15,7 +16,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["cause_of", "exact_float32", "load", "quiet", "tf", "use_up_notices"]
+__all__ = [
+    "cause_of",
+    "exact_float32",
+    "forgetting_gradients",
+    "load",
+    "quiet",
+    "tf",
+    "use_up_notices",
+]
 
 _QUIET = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2") in ("2", "3")
 _WITNESS = """
@@ -108,6 +117,22 @@ def exact_float32() -> Iterator[None]:
     finally:
         with _tf32_lock:
             tf.config.experimental.enable_tensor_float_32_execution(_tf32_before.pop())
+
+
+@contextmanager
+def forgetting_gradients() -> Iterator[None]:
+    """For the trace of a function that captures weights, and that nothing will differentiate later.
+    TensorFlow registers each traced `custom_gradient` for good, and so keeps its graph, with all
+    that the graph has captured."""
+    load()
+    registry = importlib.import_module("tensorflow.python.framework.ops")._gradient_registry
+    before = set(registry.list())
+    try:
+        yield
+    finally:
+        for name in set(registry.list()) - before:
+            if name.startswith("CustomGradient"):
+                registry._registry.pop(name, None)
 
 
 def cause_of(error: "tf.errors.OpError") -> str:

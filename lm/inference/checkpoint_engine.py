@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lm.data.text.tokenizer import Ids, Tokenizer
-from lm.framework import exact_float32, tf
+from lm.framework import exact_float32, forgetting_gradients, tf
 from lm.inference.engine import Floats
 from lm.model.network import token_by_token
 from lm.model.spec import ModelSpec
@@ -57,7 +57,7 @@ class CheckpointEngine(ABC):
     def _traced(self, function: Callable[..., Any], *more: Any) -> Any:
         """Not compiled: XLA would compile each batch size, and a shrinking beam meets them all."""
         types = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, self.state_size]), *more]
-        return tf.function(function, types, autograph=False)
+        return tf.function(forgetting_gradients()(function), types, autograph=False)
 
     @cached_property
     def _step(self) -> Any:

@@ -14,7 +14,7 @@ from lm.data.pipeline.dataset import Loader
 from lm.data.pipeline.feed import StepInput, feed
 from lm.data.pipeline.packing import Packed
 from lm.errors import UserError
-from lm.framework import tf
+from lm.framework import forgetting_gradients, tf
 from lm.kernels.plan import plan_for
 from lm.model.initial import initial_params
 from lm.model.spec import SPELLING
@@ -96,7 +96,8 @@ class Learner:
         if shape not in self._graphs:
             traced = tf.function(functools.partial(self._on_replicas, shape), autograph=False)
             spec = Packed(tf.TensorSpec([None]), tf.TensorSpec([None], tf.int32))
-            self._graphs[shape] = traced.get_concrete_function([spec] * len(self.variables))
+            with forgetting_gradients():
+                self._graphs[shape] = traced.get_concrete_function([spec] * len(self.variables))
         return self._graphs[shape]
 
     def _on_replicas(self, shape: Any, packed: Sequence[Packed]) -> None:

@@ -251,6 +251,8 @@ class Trainer:
             update={"global_batch_size": found.global_batch_size}
         )
         self.learner = learner = Learner(config, corpus, replicas, weights_in(arrays))
+        for variables in learner.variables:
+            beginning.stack.callback(variables.free)
         self.progress = progress = Progress(**copy.deepcopy(found.progress) or {})
         if found.progress:
             learner.restore(arrays)

@@ -111,6 +111,14 @@ class Variables:
         arrays = {key: np.asarray(self.by_key[key].numpy()) for key in keys}
         return arrays | {key: without_spare(arrays[key]) for key in self.rows.keys}
 
+    def free(self) -> None:
+        """Give their memory back now. To drop them is not enough: a compiled function that later runs
+        share keeps the handles that it was traced with, and a traceback keeps everything."""
+        with tf.device(self.device):
+            for variable in self.by_key.values():
+                empty = tf.zeros([0], variable.dtype)
+                tf.raw_ops.AssignVariableOp(resource=variable.handle, value=empty)
+
     def load(self, arrays: Arrays) -> None:
         with tf.device(self.device):
             for key, variable in self.by_key.items():
