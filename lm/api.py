@@ -64,8 +64,8 @@ def load(
     int8: bool = False,
     trust_code: bool = False,
 ) -> LanguageModel | Classifier:
-    """Open a run folder's model: its `best` checkpoint, or else its latest. By default it is the best
-    by validation, unless there is later training that no validation has judged.
+    """Open a run folder's model: its `best` checkpoint, or else its latest. By default it is the better
+    of the best and a later one that training never validated.
 
     An export folder's is run by ONNX Runtime on the CPU, with `int8` from model-int8.onnx.
     A run that was trained with a user's own parts opens only with `trust_code`, as it imports them.

@@ -140,8 +140,8 @@ class Config(Group):
     restore_best_checkpoint: Annotated[
         bool | Literal["always"], In.STEPS | In.USING, Is.FOR_USE | Is.FOR_CHECKPOINTS
     ] = True
-    """Use the best checkpoint, unless there is later training that no validation has judged. false takes
-    the latest. always takes the best, and so does this flag in a command that uses a run"""
+    """Use the better of best.npz and a later checkpoint that training never validated. false takes the
+    latest. always takes best.npz, and so does this flag in a command that uses a run"""
 
     dtype: Annotated[Literal["float32", "mixed", "mixed_bfloat16"], Is.COMMON] = "float32"
     """Precision of the products in training; mixed is float16"""

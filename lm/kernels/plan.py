@@ -14,7 +14,7 @@ from lm.config import Config
 from lm.console import note
 from lm.errors import UserError
 from lm.framework import cause_of, tf, use_up_notices
-from lm.kernels import builds, check, cudnn
+from lm.kernels import builds, check, cudnn, probes
 from lm.kernels.cudnn_packing import packing_for
 from lm.kernels.exact import ByTheEquations, ExactLogProbs, RunningSoftmax
 from lm.kernels.fused import FusedLSTM
@@ -111,6 +111,8 @@ def _head(
                 "Derive the head from lm.parts.Head."
             )
         note(f"{name}.log_probs is no plain softmax, so it is compiled as it is, which is slower.")
+    if spec.softmaxes:
+        probes.check_normalised(spec)
     return ByAutodiff(spec), ByTheEquations(spec)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lm.console import warn
 from lm.errors import Damaged, UserError
 from lm.parts.weights import HostParams
-from lm.storage import PARTIAL, atomic_file, check_format, explain
+from lm.storage import PARTIAL, atomic_file, check_format, digest, explain
 
 FORMAT = 1
 Arrays = dict[str, NDArray[Any]]
@@ -26,12 +26,26 @@ Selection = Callable[[list[str]], dict[str, str]]
 class Checkpoint(NamedTuple):
     progress: dict[str, Any]
     arrays: Arrays
+    checksum: str = ""
+    """Of one that was read: see `SavedModel`."""
 
 
 class SavedModel(NamedTuple):
     progress: dict[str, Any]
     weights: HostParams
+    checksum: str
+    """Of the weights. A step's number does not tell a model: a run can reach it again."""
     is_best: bool = False
+
+    @property
+    def step(self) -> int:
+        return int(self.progress["step"])
+
+    @property
+    def validation(self) -> dict[str, Any]:
+        """Its own result, if training validated it."""
+        last: dict[str, Any] = self.progress.get("last_validation", {})
+        return last if last.get("step") == self.step else {}
 
 
 def as_model(weights: HostParams) -> Arrays:
@@ -70,8 +84,10 @@ def _read_file(path: Path, select: Selection) -> Checkpoint:
                 raise ValueError("its list of arrays is cut short")
         progress = json.loads(array("progress").tobytes())
         check_format(progress.pop("format"), FORMAT, path)
-        keys = select([name.removesuffix(".npy") for name in file.namelist()])
-        return Checkpoint(progress, {name: array(key) for name, key in keys.items()})
+        keys = [name.removesuffix(".npy") for name in file.namelist()]
+        arrays = {name: array(key) for name, key in select(keys).items()}
+        sums = {name: file.getinfo(f"{key}.npy").CRC for name, key in _model_keys(keys).items()}
+        return Checkpoint(progress, arrays, digest(sums))
 
 
 def _first_whole(paths: list[Path], select: Selection, warns: bool = True) -> Checkpoint | None:
@@ -84,6 +100,10 @@ def _first_whole(paths: list[Path], select: Selection, warns: bool = True) -> Ch
             if warns:
                 warn(f"{path} is damaged ({error}), and is passed over.")
     return None
+
+
+def _as_saved(found: Checkpoint, is_best: bool = False) -> SavedModel:
+    return SavedModel(found.progress, HostParams(found.arrays), found.checksum, is_best)
 
 
 def by_step(names: Iterable[str]) -> dict[int, str]:
@@ -124,19 +144,22 @@ class Checkpoints:
         )
         return found and found.progress
 
-    def progress_of_best_and_latest(self) -> list[dict[str, Any]]:
-        """Empty where there is none."""
-        both = [self.best], list(self.steps().values())
-        found = (_first_whole(paths, lambda _: {}, warns=False) for paths in both)
-        return [each.progress if each else {} for each in found]
-
     def read_best(self) -> SavedModel | None:
         found = _first_whole([self.best], _model_keys) if self.best.exists() else None
-        return found and SavedModel(found.progress, HostParams(found.arrays), is_best=True)
+        return found and _as_saved(found, is_best=True)
 
     def read_latest(self) -> SavedModel | None:
         found = _first_whole(list(self.steps().values()), _model_keys)
-        return found and SavedModel(found.progress, HostParams(found.arrays))
+        return found and _as_saved(found)
+
+    def read_unvalidated(self, after: int) -> SavedModel | None:
+        """The latest, if it is of a later step and training did not validate it."""
+        paths = [path for step, path in self.steps().items() if step > after]
+        newest = _first_whole(paths, lambda _: {}, warns=False)
+        if newest and _as_saved(newest).validation:
+            return None
+        found = _first_whole(paths, _model_keys)
+        return _as_saved(found) if found and not _as_saved(found).validation else None
 
     def _write(self, name: str, checkpoint: Checkpoint, keep: int | None) -> None:
         self.folder.mkdir(exist_ok=True)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from lm.config import Config
 from lm.config.overrides import explain, flatten, without_secrets
 from lm.config.settings import named
-from lm.console import say, warn
+from lm.console import warn
 from lm.data.corpus.store import Corpus
 from lm.data.text.tokenizer import Tokenizer
 from lm.errors import Damaged, UserError
@@ -22,16 +22,24 @@ from lm.runs import metrics
 from lm.runs.checkpoints import Checkpoints, SavedModel
 from lm.runs.upgrade import upgraded, with_former_splits
 from lm.setting import Is
-from lm.storage import PARTIAL, atomic_folder, read_versioned, seal_holds, sealed, write_json
+from lm.storage import (
+    PARTIAL,
+    atomic_folder,
+    read_json,
+    read_versioned,
+    seal_holds,
+    sealed,
+    write_json,
+)
 
 FORMAT = 3
-"""`upgrade.py` reads the earlier ones."""
+"""`upgrade.py` reads the earlier ones. Format 3 adds the fingerprints of a user's parts."""
 MANIFEST = "run.json"
 LOCK = ".lock"
 TUNED_WEIGHTS = "rescoring.json"
 NAMES = (
     *(MANIFEST, LOCK, "corpus", "checkpoints", "export", "logs", "tensorboard", "report.html"),
-    *("metrics.jsonl", "tuning.json", TUNED_WEIGHTS, "mirror.json"),
+    *("metrics.jsonl", "tuning.json", "choice.json", TUNED_WEIGHTS, "mirror.json"),
 )
 Continue = bool | Literal["auto"]
 RESTORE_CORPUS = (
@@ -45,6 +53,8 @@ class Stored(NamedTuple):
 
     step: int
     model: Mapping[str, Any] | Path
+    checksum: str | None = None
+    """Of the checkpoint's weights, where it is known."""
 
 
 class RunFolder:
@@ -57,6 +67,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = self.path / "metrics.jsonl"
         self.tuning = self.path / "tuning.json"
+        self.choice = self.path / "choice.json"
 
     def exists(self) -> bool:
         return (self.path / MANIFEST).is_file()
@@ -90,6 +101,11 @@ class RunFolder:
         except ValidationError as error:
             raise Damaged(f"{path} is damaged or from a newer lstm-lm: {explain(error)}") from None
 
+    @property
+    def fingerprints(self) -> dict[str, Any]:
+        """Of the user's parts that it was trained with, by the setting that names each."""
+        return dict(read_json(self.path / MANIFEST, FORMAT).get("parts", {}))
+
     @cached_property
     def corpus(self) -> Corpus:
         if not (self.path / "corpus").is_dir():
@@ -112,26 +128,7 @@ class RunFolder:
     def as_run(self, purpose: str) -> "RunFolder":
         return self
 
-    def stored(self, config: Config) -> Stored:
-        saved = self.read_model(config.restore_best_checkpoint)
-        return Stored(saved.progress["step"], saved.weights)
-
-    def read_model(self, best: bool | Literal["always"]) -> SavedModel:
-        """As `restore_best_checkpoint` chooses, and it says which that is."""
-        unjudged = best is True and self._has_unjudged_training()
-        found = self._read_model(bool(best) and not unjudged)
-        why = "the best by validation" if found.is_best else "the latest"
-        why += ", which no validation has judged" * (unjudged and self.checkpoints.best.exists())
-        say(f"Using the checkpoint of step {found.progress['step']} in {self.path}: {why}.")
-        return found
-
-    def _has_unjudged_training(self) -> bool:
-        best, latest = self.checkpoints.progress_of_best_and_latest()
-        judged = [x["step"] for x in metrics.read(self.metrics) if x["split"] == "valid"]
-        judged += [best.get("step", -1), latest.get("last_validation", {}).get("step", -1)]
-        return bool(latest.get("step", -1) > max(judged))
-
-    def _read_model(self, best: bool) -> SavedModel:
+    def read_model(self, best: bool) -> SavedModel:
         """The best checkpoint's or the latest one's; with a warning, whichever there is."""
         checkpoints = self.checkpoints
         if best and (found := checkpoints.read_best()):
@@ -235,10 +232,13 @@ class RunFolder:
             )
         return changes
 
-    def write(self, config: Config, corpus: Corpus) -> None:
+    def write(
+        self, config: Config, corpus: Corpus, fingerprints: Mapping[str, Any] | None = None
+    ) -> None:
         """The settings, and the copy of the corpus unless it is there and whole."""
         settings = without_secrets(config).model_dump(mode="json")
-        write_json(self.path / MANIFEST, FORMAT, sealed({"config": settings}))
+        parts = {"parts": fingerprints} if fingerprints else {}
+        write_json(self.path / MANIFEST, FORMAT, sealed({"config": settings, **parts}))
         stored = Corpus.if_whole(self.path / "corpus")
         if stored and stored.fingerprint == corpus.fingerprint:
             stored.gain_unknown_words(corpus)

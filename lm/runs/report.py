@@ -19,6 +19,11 @@ TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
+FIGURES = {
+    "perplexity": ("perplexity", ",.1f"),
+    "bits_per_byte": ("bits per byte", ".3f"),
+    "accuracy": ("accuracy", ".1%"),
+}
 
 
 class Page(NamedTuple):
@@ -28,7 +33,8 @@ class Page(NamedTuple):
     values: Mapping[str, Any]
 
 
-def write_report(run: RunFolder, config: Config, page: Page) -> Path:
+def write_report(run: RunFolder, config: Config, page: Page, in_use: metrics.Record) -> Path:
+    """`in_use` has the step of the checkpoint that a use would take, and any validation of it."""
     records = metrics.read(run.metrics)
 
     def curves(
@@ -45,7 +51,7 @@ def write_report(run: RunFolder, config: Config, page: Page) -> Path:
 
     html = TEMPLATES.get_template(page.template).render(
         name=run.path.resolve().name,
-        facts=_facts(records),
+        facts=_facts(records, in_use),
         settings=as_source(config),
         curves=curves,
         chart=chart,
@@ -56,16 +62,13 @@ def write_report(run: RunFolder, config: Config, page: Page) -> Path:
     return run.path / "report.html"
 
 
-def _facts(records: list[metrics.Record]) -> dict[str, str]:
-    def valid(name: str) -> list[float]:
-        return [r[name] for r in records if r["split"] == "valid" and r.get(name) is not None]
-
+def _facts(records: list[metrics.Record], in_use: metrics.Record) -> dict[str, str]:
     train = [r for r in records if r.keys() >= {"tokens_per_second", "seconds"}]
     facts = {"steps": f"{records[-1]['step']:,}"} if records else {}
-    if seen := valid("perplexity"):
-        facts |= {"last validation perplexity": f"{seen[-1]:,.1f}", "best": f"{min(seen):,.1f}"}
-    if seen := valid("accuracy"):
-        facts |= {"last validation accuracy": f"{seen[-1]:.1%}", "best": f"{max(seen):.1%}"}
+    facts["step of the checkpoint in use"] = f"{in_use['step']:,}"
+    for key, (name, form) in FIGURES.items():
+        if in_use.get(key) is not None:
+            facts[f"its validation {name}"] = format(in_use[key], form)
     if train:
         speeds = sorted(record["tokens_per_second"] for record in train)
         facts["minutes of training"] = f"{train[-1]['seconds'] / 60:,.1f}"

@@ -52,7 +52,18 @@ class Task(ABC):
         """Its config, if it is to start from that run's weights."""
 
     @abstractmethod
-    def starting_weights(self, source: RunFolder, corpus: Corpus) -> HostParams: ...
+    def starting_weights(
+        self, source: RunFolder, corpus: Corpus, replicas: Replicas | None = None
+    ) -> HostParams:
+        """`replicas` validate a checkpoint of `source`, if that is needed to choose one."""
+
+    @abstractmethod
+    def validation_settings(self) -> dict[str, Any]:
+        """By dotted name. Validation losses can be compared if these are the same."""
+
+    @abstractmethod
+    def validate(self, corpus: Corpus, replicas: Replicas, params: list[Params]) -> dict[str, Any]:
+        """As training does, but with no need of the training split."""
 
     @abstractmethod
     def training(self, corpus: Corpus, replicas: Replicas) -> Training: ...
@@ -102,6 +113,8 @@ class Training(ABC):
     starts_trained: bool
     """Whether the first weights are a whole model, which training must beat."""
     validation_rows: int
+    figures: tuple[str, ...]
+    """Those of a validation that describe a checkpoint in the last line, besides its loss."""
 
     @abstractmethod
     def objective(self, plan: Plan, trained: Sequence[str]) -> Objective: ...
@@ -115,15 +128,7 @@ class Training(ABC):
         """`params` are on each local device. The result has a `loss`."""
 
     @abstractmethod
-    def validation_id(self, config: Config) -> str:
-        """Validation losses can be compared if this is the same."""
-
-    @abstractmethod
     def headline(self, result: Mapping[str, Any]) -> str: ...
-
-    def from_loss(self, loss: float) -> dict[str, float]:
-        """The figures that follow from a loss alone."""
-        return {}
 
     @abstractmethod
     def for_the_report(self, params: Params) -> Page:

@@ -15,7 +15,7 @@ from lm.errors import UserError
 from lm.framework import exact_float32
 from lm.model.spec import ModelSpec
 from lm.runs import metrics
-from lm.runs.exported import ModelFolder
+from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import Stored
 from lm.tensors import Params
 
@@ -67,7 +67,15 @@ class OpenModel(ABC, Generic[E]):
 
     @cached_property
     def _stored(self) -> Stored:
-        return self.folder.stored(self.config)
+        return self._read(None)
+
+    def _read(self, replicas: Replicas | None) -> Stored:
+        if isinstance(self.folder, ExportFolder):
+            return self.folder.stored(self.config)
+        from lm.tasks.choice import for_use
+
+        saved = for_use(self.folder, self.config, self.config.restore_best_checkpoint, replicas)
+        return Stored(saved.step, saved.weights, saved.checksum)
 
     @property
     def _weights(self) -> Mapping[str, Any]:
@@ -75,15 +83,16 @@ class OpenModel(ABC, Generic[E]):
 
     @cached_property
     def _engine(self) -> E:
-        if isinstance(self._stored.model, Path):
-            return self._from_onnx(self._stored.model)
+        if self.folder.is_export:
+            return self._from_onnx(cast(Path, self._stored.model))
         if self.config.use_int8:
             raise UserError(
                 f"int8 is for an export folder, such as {self.folder.path / 'export'}, and this is a run's."
             )
         from lm.parallel import devices
 
-        engine = self._from_checkpoint(self._weights, devices.for_local_rank(self.config, 0, 1)[0])
+        device = devices.for_local_rank(self.config, 0, 1)[0]  # Before TensorFlow runs anything.
+        engine = self._from_checkpoint(self._weights, device)
         self._stored = self._stored._replace(model=engine.params)  # The host's copy can go.
         return cast(E, engine)
 
@@ -94,8 +103,10 @@ class OpenModel(ABC, Generic[E]):
         from lm.parallel.replicas import on_each_device
         from lm.parallel.start import start
 
-        spec.check_fits(self._weights)
         with start(config) as replicas, exact_float32():
+            if "_stored" not in vars(self):  # To read may run TensorFlow, which fixes its devices.
+                self._stored = self._read(replicas)
+            spec.check_fits(self._weights)
             params = on_each_device(self._weights, replicas)
             self._stored = self._stored._replace(model=params[0])
             yield replicas, params

@@ -2,64 +2,61 @@
 
 import dataclasses
 import math
+from typing import Any
 
-from lm.config import Config
 from lm.console import say
 from lm.parallel.replicas import on_each_device
 from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model
+from lm.tasks import task_of
+from lm.tasks.choice import VALIDATED_WITH
 from lm.training.kept import Kept
 from lm.training.learner import Learner
 from lm.training.progress import Progress
-
-VALIDATION_ID = "yardstick"
-"""Its key in best.npz."""
 
 
 class Best:
     def __init__(self, learner: Learner, checkpoints: Checkpoints, kept: Kept) -> None:
         self.learner, self.checkpoints, self._kept = learner, checkpoints, kept
-        self.loss, self.step = math.inf, 0
+        self.validation: dict[str, Any] = {}
+        """Its step and its result, under this job's settings."""
+        self._settings = task_of(learner.config).validation_settings()
 
-    def take_over(self, stored_config: Config | None) -> None:
+    @property
+    def loss(self) -> float:
+        return float(self.validation.get("loss", math.inf))
+
+    @property
+    def step(self) -> int:
+        return int(self.validation.get("step", 0))
+
+    def take_over(self) -> None:
         """Set the bar from the file itself. It may be newer than the checkpoint that the run goes on
-        from, or have been measured in another way. Only the chief has `stored_config`."""
+        from, or have been measured in another way."""
         replicas, weights = self.learner.replicas, Arrays()
 
-        def read() -> tuple[float, int, bool] | None:
-            if not (stored_config and (found := self.checkpoints.read_best())):
+        def read() -> tuple[int, dict[str, Any]] | None:
+            if not (found := self.checkpoints.read_best()):
                 return None
             weights.update(found.weights)
-            validation_id = self.learner.task.validation_id
-            measured_by = found.progress.get(VALIDATION_ID) or validation_id(stored_config)
-            comparable = measured_by == validation_id(self.learner.config)
-            return found.progress["best_loss"], found.progress["step"], comparable
+            is_comparable = found.progress.get(VALIDATED_WITH) == self._settings
+            return found.step, found.validation if is_comparable else {}
 
         if not (found := replicas.from_chief(read)):
             return
-        loss, self.step, comparable = found
-        if not comparable:
-            say("Validation's settings have changed, so the best checkpoint is validated again.")
-            loss = self.learner.task.validate(
-                on_each_device(replicas.broadcast(weights), replicas)
-            )["loss"]
-        self.loss = loss if math.isfinite(loss) else math.inf
+        step, validation = found
+        if not validation:
+            say("The best checkpoint was measured in another way, so it is validated again.")
+            params = on_each_device(replicas.broadcast(weights), replicas)
+            validation = {"step": step, **self.learner.task.validate(params)}
+        self.validation = validation if math.isfinite(validation["loss"]) else {}
 
-    def summary(self) -> dict[str, float]:
-        if not math.isfinite(self.loss):
-            return {}
-        figures = {"step": self.step, "loss": self.loss} | self.learner.task.from_loss(self.loss)
-        return {f"best_{name}": value for name, value in figures.items()}
-
-    def offer(self, loss: float, progress: Progress) -> None:
-        """The learner's present model, which validated at `loss`."""
-        if loss < self.loss:
-            self.loss, self.step = loss, progress.step
+    def offer(self, progress: Progress) -> None:
+        """The learner's present model, which has just been validated."""
+        if (loss := progress.last_validation["loss"]) < self.loss:
+            self.validation = progress.last_validation
             replicas = self.learner.replicas
             if replicas.is_chief or replicas.is_elastic:
-                facts = {
-                    "best_loss": loss,
-                    VALIDATION_ID: self.learner.task.validation_id(self.learner.config),
-                }
+                facts = {"best_loss": loss, VALIDATED_WITH: self._settings}
                 model = as_model(self.learner.model_on_host())
                 best = Checkpoint(dataclasses.asdict(progress) | facts, model)
                 self._kept.best = best if replicas.is_elastic else None

@@ -11,12 +11,13 @@ from lm.console import note, say, warn
 from lm.data.corpus.store import Corpus
 from lm.data.pipeline.sharding import Sharding
 from lm.errors import UserError
+from lm.kernels import probes
 from lm.parallel.replicas import Replicas
 from lm.runs import logs
 from lm.runs.checkpoints import Arrays, as_model
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
-from lm.tasks import task_of
+from lm.tasks import choice, task_of
 from lm.training.kept import Kept
 from lm.training.learner import Learner, global_batch_of
 from lm.training.options import Options
@@ -59,11 +60,13 @@ def _global_batch_size(
 
 
 def _read(
-    config: Config, corpus: Corpus, replicas: int, run: RunFolder, options: Options, kept: Kept
+    config: Config, corpus: Corpus, replicas: Replicas, run: RunFolder, options: Options, kept: Kept
 ) -> tuple[Found, Arrays]:
     newest, size = kept.checkpoint, config.global_batch_size
     continues = run.continues(options.continue_learning, options.check_empty)
     changes = run.check_unchanged(config, corpus) if continues else {}
+    if continues:
+        choice.check_parts(run, config, ("model", "optimizer"))
     changes.pop("global_batch_size", None)  # A checkpoint's batch stays.
     if changes and not newest:
         say(f"Changed since the run was saved: {'; '.join(changes.values())}")
@@ -74,7 +77,7 @@ def _read(
         stored = (
             config.model_copy(update={"global_batch_size": rows}) if kept.checkpoint else run.config
         )
-        size = _global_batch_size(config, stored, rows, replicas, options)
+        size = _global_batch_size(config, stored, rows, replicas.count, options)
         return Found(continues, newest.progress, list(changes), size), newest.arrays
     if continues:
         warn(
@@ -83,7 +86,8 @@ def _read(
         )
     arrays = Arrays()
     if config.load_model:
-        arrays = as_model(task_of(config).starting_weights(RunFolder(config.load_model), corpus))
+        source = RunFolder(config.load_model)
+        arrays = as_model(task_of(config).starting_weights(source, corpus, replicas))
     return Found(continues, None, list(changes), size), arrays
 
 
@@ -134,7 +138,7 @@ class Beginning:
             if self.mirror:
                 remembered = self.kept.checkpoint and self.kept.checkpoint.progress
                 self.mirror.catch_up(options.continue_learning, options.check_empty, remembered)
-            found, state = _read(config, corpus, self.replicas.count, run, options, self.kept)
+            found, state = _read(config, corpus, self.replicas, run, options, self.kept)
             arrays.update(state)
             return found
 
@@ -149,10 +153,11 @@ class Beginning:
             if not self._locks_first:
                 stack.enter_context(run.locked())
                 run.continues(False, self.options.check_empty)  # Another job may have been quicker.
-            run.write(config, corpus)
+            spec = task_of(config).spec(len(corpus.counts), corpus.classes)
+            run.write(config, corpus, probes.fingerprints(config, spec))
             self.kept.write_to(run)
             if not found.progress:
-                run.tuning.unlink(missing_ok=True)  # Its values go by the number of the step.
+                run.tuning.unlink(missing_ok=True)  # Its format 1 goes by the number of the step.
             if self.options.enable_logs:
                 stack.enter_context(logs.kept(run.path, self.options.config_file))
             if mirror:

@@ -13,9 +13,12 @@ from lm.console import say, warn
 from lm.data.corpus.store import Corpus
 from lm.data.pipeline.feed import StepInput
 from lm.errors import UserError
-from lm.parallel.replicas import on_each_device
+from lm.parallel.replicas import Replicas, on_each_device
+from lm.parts.weights import HostParams
 from lm.runs.checkpoints import Checkpoint, weights_in
+from lm.runs.folder import RunFolder
 from lm.runs.report import write_report
+from lm.tasks import choice
 from lm.training import summary, timing
 from lm.training.best import Best
 from lm.training.learner import Learner, Reading
@@ -43,9 +46,13 @@ class Trainer:
             stopped = self._loop()
             if stopped != REGROUP:
                 self._finish(validate=self.options.validates and stopped != "signal")
-        self._wind_up(stopped)
+        best = (
+            self.replicas.from_chief(lambda: self._wind_up(stopped)) if stopped != REGROUP else {}
+        )
+        names = ("step", "loss", *self.learner.task.figures) if best else ()
+        of_the_best = {f"best_{name}": best.get(name) for name in names}
         validation = progress.last_validation if progress.is_judged else {}
-        return {"step": progress.step, "stopped": stopped, **validation, **self.best.summary()}
+        return {"step": progress.step, "stopped": stopped, **validation, **of_the_best}
 
     def _loop(self) -> str | None:
         config, learner, progress = self.config, self.learner, self.progress
@@ -153,7 +160,7 @@ class Trainer:
             result = self.learner.task.validate(self.learner.models())
             loss: float = result["loss"]
             progress.last_validation = {"step": progress.step, **result}
-            self.best.offer(loss, progress)
+            self.best.offer(progress)
             self._record(progress.last_validation)
         say(f"step {progress.step}  valid loss {loss:.4f}  {self.learner.task.headline(result)}")
         return loss
@@ -194,7 +201,7 @@ class Trainer:
         processes could not agree to save, and a step that fails may leave half an update."""
         try:
             yield
-        except Exception:
+        except (Exception, SystemExit):
             unsaved = self._saved_step != self.progress.step and not self.learner.in_step
             if unsaved and self.replicas.processes == 1:
                 with suppress(Exception):  # The first failure is the one to tell.
@@ -207,46 +214,56 @@ class Trainer:
         self.recorder.before_step(None)
         if validate and not self.progress.is_judged:
             self._validate()
+            self._saved_step = None  # The checkpoint is to hold its validation.
         if self._saved_step != self.progress.step:
             self._save()
         self.replicas.from_chief(self.run.checkpoints.wait)
         self._call_back()
 
-    def _wind_up(self, stopped: str | None) -> None:
-        progress, best, params = self.progress, self.best, None
+    def _wind_up(self, stopped: str | None) -> dict[str, Any]:
+        """Only the chief calls this, once all is saved. Returns the best checkpoint's validation."""
+        progress, best = self.progress, self.best
         if stopped in ("signal", "max_minutes", "callback"):
             say(
                 f"Stopped by {stopped} and saved at step {progress.step}. Add --continue_learning to go on."
             )
         if stopped == "early_stopping":
             say(f"best.npz holds the model of step {best.step}, with a loss of {best.loss:.4f}.")
-        if stopped in ("signal", REGROUP) or not self.replicas.is_chief:
-            return
-        if (
-            self.config.load_model
-            and best.step == 0
-            and progress.last_validation.get("loss", 0) > best.loss
-        ):
-            warn(
-                "Fine-tuning made the model worse than load_model's own, which stays the best "
-                "checkpoint. Try a lower --optimizer.learning_rate."
-            )
-        uses_best = (
-            self.config.restore_best_checkpoint
-            and progress.is_judged
-            and best.step != progress.step
-        )
-        if uses_best and (saved := self.run.checkpoints.read_best()):
-            params = on_each_device(saved.weights, self.replicas)[0]
-        page = self.learner.task.for_the_report(params or self.learner.variables[0].model())
-        say(f"Report: {write_report(self.run, self.config, page)}")
+        step, weights, validation = self._in_use()
+        is_worse = best.step == 0 and progress.last_validation.get("loss", 0) > best.loss
+        if stopped != "signal":
+            if self.config.load_model and is_worse:
+                warn(
+                    "Fine-tuning made the model worse than load_model's own, which stays the best "
+                    "checkpoint. Try a lower --optimizer.learning_rate."
+                )
+            self._write_report(step, weights, validation)
+        return validation if self.config.restore_best_checkpoint else best.validation
+
+    def _in_use(self) -> tuple[int, HostParams | None, dict[str, Any]]:
+        """Of the checkpoint that a use would take: its step, its weights unless they are the
+        learner's, and its validation if it has one."""
+        progress, setting = self.progress, self.config.restore_best_checkpoint
+        if not (setting and self.run.checkpoints.best.exists()):
+            return progress.step, None, progress.last_validation if progress.is_judged else {}
+        run = RunFolder(self.run.path)  # With the settings that this job has stored.
+        saved = choice.chosen(run, self.config, setting, self.replicas)
+        validation = self.best.validation if saved.step == self.best.step else {}
+        return saved.step, saved.weights, validation or saved.validation
+
+    def _write_report(
+        self, step: int, weights: HostParams | None, validation: dict[str, Any]
+    ) -> None:
+        if weights:
+            params = on_each_device(weights, Replicas(self.replicas.devices[:1]))[0]
+        else:
+            params = self.learner.variables[0].model()
+        page = self.learner.task.for_the_report(params)
+        say(f"Report: {write_report(self.run, self.config, page, {'step': step, **validation})}")
 
     def _resume(self, beginning: Beginning, config: Config, corpus: Corpus) -> None:
         run, replicas, options = self.run, self.replicas, self.options
         found, arrays = beginning.read(config, corpus)
-        stored = None
-        if replicas.is_chief and (found.continues or self._kept.best):
-            stored = run.config if found.continues else config
         self.config = config = config.model_copy(
             update={"global_batch_size": found.global_batch_size}
         )
@@ -277,4 +294,4 @@ class Trainer:
             say_how_it_goes_on(learner, progress, found.changed)
         if options.validates:
             with self.meter.paused():
-                self.best.take_over(stored)
+                self.best.take_over()

@@ -12,7 +12,8 @@ from lm.framework import tf
 from lm.inference.segments import cut
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
-from lm.runs.folder import RunFolder
+from lm.runs.checkpoints import Checkpoint, as_model
+from lm.runs.folder import RunFolder, Stored
 from lm.tasks.language_model import adaptation, cache, dynamic, scorer
 from lm.tasks.language_model.adaptation import Adaptation
 from lm.tasks.language_model.evaluator import Evaluator, split_text
@@ -98,7 +99,10 @@ DYNAMIC = {
 
 def test_the_cache_matches_the_paper_and_sums_to_one(trained):
     run, config, weights, evaluator = opened(trained, CACHE)
-    memory, ids = Adaptation(run, 0, evaluator, weights), run.corpus.ids("valid")[:50]
+    memory, ids = (
+        Adaptation(run, Stored(0, weights), evaluator, weights),
+        run.corpus.ids("valid")[:50],
+    )
     losses, h, _ = plain_pass(run, config, reference.doubled(weights), ids, 0, 50)
     expected = np.exp(-losses.numpy())
     for t in range(1, 50):
@@ -122,7 +126,10 @@ def test_the_cache_matches_the_paper_and_sums_to_one(trained):
 def test_dynamic_evaluation_matches_the_equations(trained, monkeypatch):
     monkeypatch.setattr(dynamic, "STATISTICS_BATCHES", 3)
     run, config, weights, evaluator = opened(trained, DYNAMIC)
-    memory, ids = Adaptation(run, 0, evaluator, weights), run.corpus.ids("valid")[:30]
+    memory, ids = (
+        Adaptation(run, Stored(0, weights), evaluator, weights),
+        run.corpus.ids("valid")[:30],
+    )
     w, state, squares = reference.doubled(weights), None, dict.fromkeys(weights, 0)
     ring = run.corpus.ids("train").astype(np.int64)
     windows = Windows(len(ring), dynamic.STATISTICS_ROWS, Config(bptt=8))
@@ -150,7 +157,10 @@ def test_dynamic_evaluation_matches_the_equations(trained, monkeypatch):
 @pytest.mark.parametrize("changes", [CACHE, DYNAMIC | CACHE], ids=["cache", "both"])
 def test_a_later_token_never_changes_an_earlier_probability(changes, trained):
     run, config, weights, evaluator = opened(trained, changes)
-    memory, text = Adaptation(run, 0, evaluator, weights), split_text(run.corpus, "valid", config)
+    memory, text = (
+        Adaptation(run, Stored(0, weights), evaluator, weights),
+        split_text(run.corpus, "valid", config),
+    )
 
     def log_probs(ids):
         found = []
@@ -192,6 +202,20 @@ def test_each_memory_helps_is_tuned_once_and_leaves_the_checkpoints_alone(
     assert contents(trained / "checkpoints") == before
 
 
+def test_values_tuned_for_another_text_or_model_are_not_used(trained, command):
+    def tunes(*more):
+        flags = ["--mode=eval", f"--logdir={trained}", "--eval.cache_size=50"]
+        return "Tuning" in command(*flags, *more).err
+
+    assert tunes("--data.max_valid_tokens=20") and tunes() and not tunes()
+    checkpoints = RunFolder(trained).checkpoints
+    best = checkpoints.read_best()
+    halved = as_model({name: x / 2 for name, x in best.weights.items()})
+    checkpoints.save_best(Checkpoint(best.progress, halved))
+    checkpoints.wait()
+    assert tunes()
+
+
 @pytest.mark.parametrize("best", [1e-5, 0.001, 0.128])
 def test_the_search_for_a_rate_gets_out_of_those_that_diverge(best):
     def loss_at(rate):
@@ -218,5 +242,5 @@ def test_dynamic_evaluation_tunes_what_is_not_given(given, expected, trained, mo
     monkeypatch.setattr(adaptation, "write_json", lambda *_: None)
     changes = {f"eval.dynamic_{name}": value for name, value in given.items()}
     run, _, weights, evaluator = opened(trained, changes | {"eval.dynamic": True})
-    values = Adaptation(run, 0, evaluator, weights).values
+    values = Adaptation(run, Stored(0, weights), evaluator, weights).values
     assert values == pytest.approx({f"dynamic_{name}": x for name, x in expected.items()})

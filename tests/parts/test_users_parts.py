@@ -102,6 +102,40 @@ def test_they_train_in_float16_resume_and_export_and_a_run_imports_nothing(home,
     assert "my_cell" not in sys.modules
 
 
+def test_a_part_that_computes_something_else_now_is_refused(home, tiny, command, untrained):
+    def edit(module, old, new):
+        write_parts(home)
+        source = (home / f"{module}.py").read_text()
+        assert old in source
+        (home / f"{module}.py").write_text(source.replace(old, new))
+        shutil.rmtree(home / "__pycache__", ignore_errors=True)
+        for name in ("my_cell", "my_parts"):
+            sys.modules.pop(name, None)
+
+    command(tiny, *PARTS, "--logdir=run", "--max_steps=1")
+    resume = ["--logdir=run", "--continue_learning", "--trust_code"]
+    edit("my_cell", "import tensorflow as tf", "import tensorflow as tf  # A remark.")
+    command(*resume, "--optimizer.beta2=0.5")
+    edit("my_cell", "tf.tanh", "tf.nn.softsign")
+    for flags in (
+        resume,
+        ["--logdir=run", "--mode=eval", "--trust_code"],
+        [tiny, *PARTS, "--load_model=run", "--logdir=new"],
+    ):
+        assert "my_cell:CoupledLSTM does not compute what it did" in command(*flags, code=2).err
+    edit("my_parts", "tf.tanh", "tf.sigmoid")
+    with pytest.raises(lm.UserError, match="my_parts:Mixture does not compute"):
+        lm.load("run", trust_code=True)
+    edit("my_parts", "0.1 * u.gradient", "u.gradient")
+    lm.load("run", trust_code=True)
+    assert "my_parts:Adamax does not compute" in command(*resume, code=2).err
+
+    folder = RunFolder("run")
+    folder.write(folder.config, folder.corpus)  # Without fingerprints, as earlier releases did.
+    edit("my_cell", "tf.tanh", "tf.nn.softsign")
+    lm.load("run", trust_code=True)
+
+
 def test_a_parts_own_default_holds_unless_the_setting_is_given(home):
     def beta2(config):
         return with_users_parts(config, ["optimizer"]).optimizer.beta2
@@ -117,7 +151,7 @@ def test_a_parts_own_default_holds_unless_the_setting_is_given(home):
 
 
 BROKEN = """
-from lm.parts import LSTM, Rule, Schedule
+from lm.parts import LSTM, Head, Rule, Schedule, logits
 class Typo(LSTM):
     def step(self, p, x, state):
         return p["kernal"]
@@ -129,6 +163,9 @@ class Lazy(Rule):
 class Backwards(Schedule):
     def rate(self, now):
         return -1
+class Raw(Head):
+    def log_probs(self, p, hidden):
+        return logits(p, hidden)
 """
 
 
@@ -151,6 +188,7 @@ class Backwards(Schedule):
         ("model.cell=broken:Half", "state_sizes does not give"),
         ("optimizer.kind=broken:Lazy", "must define direction"),
         ("schedule.kind=broken:Backwards", "a learning rate of -1.0 at step 0"),
+        ("model.softmax=broken:Raw", "Raw.log_probs gives probabilities that sum to"),
     ],
 )
 def test_mistakes_are_named(flags, cause, home, tiny, command):

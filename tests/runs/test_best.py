@@ -1,15 +1,20 @@
 """Which checkpoint a run is used by."""
 
+import errno
 import json
+import os
 import shutil
+import signal
 
 import pytest
 
 import lm
 from lm import cli, resolve, storage
+from lm.config.overrides import override
 from lm.data.text.replacements import OPENSEQ2SEQS
+from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder
-from lm.tasks import task_of
+from lm.tasks import choice, task_of
 from tests.support import last_wins, metrics
 
 
@@ -52,15 +57,78 @@ def test_every_use_takes_the_best_and_says_so(overfit, command):
     assert (start["output/table"] == source.checkpoints.read_best().weights["output/table"]).all()
 
 
-def test_training_that_no_validation_has_judged_is_used(overfit, command, untrained):
-    best, resume = step_in_use(overfit), [f"--logdir={overfit}", "--continue_learning"]
-    assert "best_step" not in command(*resume, "--max_steps=61", "--restore_best_checkpoint").result
-    assert (
-        step_in_use(overfit) == 61 and step_in_use(overfit, restore_best_checkpoint="true") == best
-    )
-    result = command(*resume, "--mode=train_eval").result
-    assert (result["step"], result["best_step"], step_in_use(overfit)) == (61, best, best)
-    assert result["best_loss"] < result["loss"] and result["best_perplexity"] < result["perplexity"]
+def leave_unvalidated(run, step, weights):
+    """As a kill does."""
+    checkpoints = RunFolder(run).checkpoints
+    checkpoints.save(Checkpoint({"step": step}, as_model(weights)), keep=3)
+    checkpoints.wait()
+
+
+def test_a_later_checkpoint_is_validated_once_and_taken_only_if_it_is_better(
+    overfit, _trained, command, monkeypatch
+):
+    run, evaluate = RunFolder(overfit), [f"--logdir={overfit}", "--mode=eval"]
+    best = run.checkpoints.read_best()
+    leave_unvalidated(overfit, 70, run.checkpoints.read_latest().weights)
+    first, second = command(*evaluate), command(*evaluate)
+    assert first.err.count("Validating") == 1 and "Validating" not in second.err
+    assert first.result["loss"] == second.result["loss"] == pytest.approx(best.validation["loss"])
+
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    better = RunFolder(_trained).checkpoints.read_best().weights
+    leave_unvalidated(overfit, 70, better)
+    monkeypatch.setattr(choice, "write_json", read_only)
+    assert step_in_use(overfit) == 70
+    start = task_of(run.config).starting_weights(run, run.corpus)
+    assert (start["output/table"] == better["output/table"]).all()
+    assert step_in_use(overfit, restore_best_checkpoint="true") == best.step
+    run.checkpoints.best.unlink()
+    leave_unvalidated(overfit, 80, best.weights)
+    assert step_in_use(overfit) == 80
+
+
+def test_a_later_training_is_measured_as_the_best_was(overfit, command, untrained):
+    best = min(metrics(overfit, "valid"), key=lambda record: record["loss"])
+    resume = [f"--logdir={overfit}", "--continue_learning", "--max_steps=61"]
+    result = command(*resume, "--data.max_valid_tokens=3").result
+    for name in ("step", "loss", "perplexity", "bits_per_byte"):
+        assert result[f"best_{name}"] == best[name]
+    assert result["step"] == 61 and step_in_use(overfit) == best["step"]
+    report = (overfit / "report.html").read_text()
+    assert f"<b>{best['step']}</b>step of the checkpoint in use" in report
+    assert f"<b>{best['perplexity']:,.1f}</b>its validation perplexity" in report
+
+
+def test_the_last_line_after_a_signal_describes_the_checkpoint_in_use(_trained, tmp_path):
+    def stop(record):
+        if record["step"] == 30:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    settings = override(RunFolder(_trained).config, {"logdir": tmp_path, "eval_steps": 20})
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        result = lm.train(settings, callbacks=[stop])
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (result["stopped"], result["best_step"], step_in_use(tmp_path)) == ("signal", 31, 31)
+    assert result["best_loss"] == pytest.approx(lm.load(tmp_path).evaluate()["loss"])
+
+
+def test_a_classifier_is_used_and_reported_by_its_best(
+    classifier_run, command, tmp_path, untrained
+):
+    run = shutil.copytree(classifier_run, tmp_path / "run")
+    best = RunFolder(run).checkpoints.read_best()
+    with (run / "metrics.jsonl").open("a") as out:
+        print(json.dumps({"step": 1, "split": "valid", "loss": 9, "accuracy": 1.5}), file=out)
+    result = command(f"--logdir={run}", "--continue_learning", "--max_steps=301").result
+    assert result["best_accuracy"] == best.validation["accuracy"]
+    shown = f"<b>{result['best_accuracy']:.1%}</b>its validation accuracy"
+    assert shown in (run / "report.html").read_text()
+    leave_unvalidated(run, 310, {name: 0 * x for name, x in best.weights.items()})
+    assert step_in_use(run) == best.step
 
 
 @pytest.mark.parametrize("openseq2seq", [False, True])

@@ -26,7 +26,7 @@ from tests.support import RUN, contents, metrics, write_corpus
 
 
 def best_step(run):
-    return RunFolder(run).read_model(best="always").progress["step"]
+    return RunFolder(run).read_model(best=True).step
 
 
 def raising(error):

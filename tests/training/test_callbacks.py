@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import lm
@@ -20,6 +22,9 @@ def test_a_callback_sees_each_line_and_can_stop_a_run_that_then_goes_on(trained,
     with pytest.raises(ZeroDivisionError):
         lm.train(settings, continue_learning=True, callbacks=[fails])
     assert max(RunFolder(tmp_path / "run").checkpoints.steps()) == 110
+    with pytest.raises(SystemExit):
+        lm.train(settings, continue_learning=True, callbacks=[sys.exit])
+    assert max(RunFolder(tmp_path / "run").checkpoints.steps()) == 120
     assert lm.train(settings, continue_learning=True)["stopped"] is None
     assert_identical(tmp_path / "run", trained)
     with pytest.raises(lm.UserError, match="a list of functions"):

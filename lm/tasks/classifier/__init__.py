@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from lm.setting import In
 from lm.tasks.base import Task, Training
 from lm.tasks.classifier.model import NOT_A_LANGUAGE_MODEL, Classifier
 from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, classifier_spec
+from lm.tensors import Params
 
 if TYPE_CHECKING:
     from lm.data.corpus.prepare import Reader
@@ -49,12 +50,18 @@ class ClassifierTask(Task):
         tokenizer = source.config.tokenizer if config.keep_tokenizer else config.tokenizer
         return fitted.model_copy(update={"tokenizer": tokenizer})
 
-    def starting_weights(self, source: RunFolder, corpus: Corpus) -> HostParams:
+    def starting_weights(
+        self, source: RunFolder, corpus: Corpus, replicas: Replicas | None = None
+    ) -> HostParams:
         """The dense layer is new, unless the source has one for the same classes and pooling."""
+        from lm.tasks.choice import for_use
+
         config = self.config
         warn_of_unshaped_changes(source.config, config)
         # This run's own choice of a checkpoint is about its own checkpoints.
-        old = source.read_model(source.config.restore_best_checkpoint).weights
+        old = for_use(
+            source, source.config, source.config.restore_best_checkpoint, replicas
+        ).weights
         spec = classifier_spec(config, len(corpus.counts), len(corpus.classes))
         new, words = (
             initial_params(spec, corpus.counts, config.random_seed),
@@ -70,6 +77,16 @@ class ClassifierTask(Task):
         was = ids_before(words, corpus.tokenizer)
         new[INPUT_TABLE][was >= 0] = vectors[was[was >= 0]]
         return HostParams(new | found)
+
+    def validation_settings(self) -> dict[str, Any]:
+        return {}
+
+    def validate(self, corpus: Corpus, replicas: Replicas, params: list[Params]) -> dict[str, Any]:
+        from lm.tasks.classifier.reader import TextReader, accuracy
+
+        spec = self.spec(len(corpus.counts), corpus.classes)
+        reader = TextReader(self.config, spec, corpus.tokenizer.eos, replicas.devices[0])
+        return accuracy(reader, replicas, params, corpus.examples("valid"), "valid")
 
     def training(self, corpus: Corpus, replicas: Replicas) -> Training:
         from lm.tasks.classifier.classes import Classes

@@ -12,7 +12,6 @@ from lm.framework import tf
 from lm.kernels.plan import Plan
 from lm.parallel.replicas import Replicas
 from lm.runs.report import Page
-from lm.storage import digest
 from lm.tasks.base import Training
 from lm.tasks.classifier.batches import TextPipeline
 from lm.tasks.classifier.passes import TextPass
@@ -27,6 +26,7 @@ SHOWN_TOKENS, MOST_CLASSES, MISTAKES = 240, 30, 20
 class Classes(Training):
     spec: ClassifierSpec
     starts_trained = False
+    figures = ("accuracy",)
 
     def __init__(self, config: Config, corpus: Corpus, replicas: Replicas) -> None:
         self.corpus, self.replicas, self._valid = corpus, replicas, corpus.examples("valid")
@@ -43,9 +43,6 @@ class Classes(Training):
     @property
     def valid_tokens(self) -> int:
         return len(self._valid.ids)
-
-    def validation_id(self, config: Config) -> str:
-        return digest(["whole texts"])
 
     def headline(self, result: Mapping[str, Any]) -> str:
         return f"accuracy {result['accuracy']:.2%}"

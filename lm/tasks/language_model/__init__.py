@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lm.config import Config
 from lm.data.corpus.store import Corpus
@@ -16,6 +16,7 @@ from lm.runs.folder import RunFolder
 from lm.setting import In
 from lm.tasks.base import Task, Training
 from lm.tasks.language_model.model import HOW_TO_CLASSIFY, LanguageModel
+from lm.tensors import Params
 
 if TYPE_CHECKING:
     from lm.data.corpus.prepare import Reader
@@ -41,10 +42,31 @@ class LanguageModelTask(Task):
             )
         return self.config
 
-    def starting_weights(self, source: RunFolder, corpus: Corpus) -> HostParams:
+    def starting_weights(
+        self, source: RunFolder, corpus: Corpus, replicas: Replicas | None = None
+    ) -> HostParams:
+        from lm.tasks.choice import for_use
+
         transfer.warn_of_unshaped_changes(source.config, self.config)
-        old = source.read_model(self.config.restore_best_checkpoint).weights
+        old = for_use(source, source.config, self.config.restore_best_checkpoint, replicas).weights
         return transfer.for_another_vocabulary(old, source.tokenizer, self.config, corpus)
+
+    def validation_settings(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "data.max_valid_tokens": config.data.max_valid_tokens,
+            "data.sentences": config.data.sentences,
+            "eval.streams": config.eval.streams,
+            "eval.carry_state": config.eval.carry_state,
+            "eval.bptt": None if config.eval.carry_state else config.eval.bptt or config.bptt,
+        }
+
+    def validate(self, corpus: Corpus, replicas: Replicas, params: list[Params]) -> dict[str, Any]:
+        from lm.tasks.language_model.evaluator import Evaluator, split_text
+
+        spec = self.spec(len(corpus.counts), ())
+        evaluator = Evaluator(self.config, spec, corpus.tokenizer.eos, replicas)
+        return evaluator.evaluate(params, split_text(corpus, "valid", self.config))
 
     def training(self, corpus: Corpus, replicas: Replicas) -> Training:
         from lm.tasks.language_model.training import NextToken

@@ -1,9 +1,10 @@
 """Test-time memory: the cache, dynamic evaluation or both, tuned on the validation split.
 
-Tuned values are kept in the run folder's tuning.json, under the checkpoint and settings they fit.
+Tuned values are kept in the run folder's tuning.json, under the weights, text and settings they fit.
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,15 +18,16 @@ from lm.data.text.tokenizer import Ids
 from lm.errors import Damaged
 from lm.framework import tf
 from lm.inference.segments import Segments, segments_of
-from lm.runs.folder import RunFolder
-from lm.storage import explain, read_json, write_json
+from lm.runs.folder import RunFolder, Stored
+from lm.storage import digest, explain, read_json, write_json
 from lm.tasks.language_model import cache
 from lm.tasks.language_model.dynamic import DynamicEvaluation, Learning
 from lm.tasks.language_model.evaluator import Evaluator, split_text
 from lm.tasks.language_model.scorer import Observer
 from lm.tensors import Params
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1's keys name the model by its step, and not the text."""
 CACHE_TUNING_TOKENS, DYNAMIC_TUNING_TOKENS = 60_000, 12_000
 RELATIVE_THETAS = 2 ** np.arange(0, 6, 0.5)
 """To try, as multiples of one over the states' mean square length."""
@@ -65,8 +67,8 @@ def _read_tuning(path: Path) -> dict[str, dict[str, float]]:
 
 
 class Adaptation:
-    def __init__(self, run: RunFolder, step: int, evaluator: Evaluator, params: Params) -> None:
-        self.run, self.step, self.evaluator, self.params = run, step, evaluator, params
+    def __init__(self, run: RunFolder, model: Stored, evaluator: Evaluator, params: Params) -> None:
+        self.run, self.model, self.evaluator, self.params = run, model, evaluator, params
         self.config: Config = evaluator.config
         self.values: dict[str, float] = {}
         settings = self.config.eval
@@ -85,9 +87,12 @@ class Adaptation:
         """Take the values from the config, else from the run folder, else from `tune`."""
         given = [getattr(self.config.eval, name) for name in names]
         path, kept = self.run.tuning, _read_tuning(self.run.tuning)
-        key = (
-            f"step {self.step}, {names[0].split('_')[0]} {size}, given {given}, after {self.values}"
-        )
+        method = f"{names[0].split('_')[0]} {size}, given {given}, after {self.values}"
+        conditions = self._conditions(self.config)
+        key = f"model {self.model.checksum}, conditions {conditions}, {method}"
+        former = f"step {self.model.step}, {method}"
+        if key not in kept and former in kept and conditions == self._conditions(self.run.config):
+            key = former
         if None in given and set(kept.get(key, ())) != set(names):
             unset = [name for name, x in zip(names, given, strict=True) if x is None]
             say(f"Tuning {', '.join(unset)} on the validation split")
@@ -99,6 +104,14 @@ class Adaptation:
                 warn(f"The tuned values could not be kept in {path}: {explain(error)}")
         self.values |= kept[key] if None in given else dict(zip(names, given, strict=True))
         say(", ".join(f"eval.{name}={self.values[name]:.4g}" for name in names))
+
+    def _conditions(self, config: Config) -> str:
+        """The validation text, how it is cut, and the settings of the model that reads it."""
+        ids = split_text(self.run.corpus, "valid", config).ids
+        dynamic = self.config.eval.dynamic
+        segments = segments_of(ids, config, self.evaluator.scorer.eos, dynamic)
+        sums = [zlib.crc32(x.astype("<i8").tobytes()) for x in (ids, segments)]
+        return digest([sums, dynamic and config.eval.dynamic_window, config.model.model_dump()])
 
     def _validation(self, tokens: int) -> tuple[Ids, Segments]:
         ids = split_text(self.run.corpus, "valid", self.config).ids

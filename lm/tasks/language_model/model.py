@@ -216,7 +216,7 @@ class LanguageModel(OpenModel[Engine]):
             evaluator = Evaluator(config, spec, self.eos_id, replicas)
             if config.eval.cache_size or config.eval.dynamic:
                 with tf.device(replicas.devices[0]):
-                    method = Adaptation(run, self._stored.step, evaluator, params[0]).log_probs
+                    method = Adaptation(run, self._stored, evaluator, params[0]).log_probs
             result = evaluator.evaluate(params, text, method)
         if replicas.is_chief and config.eval.keystrokes:
             typed = "".join(blocks) if input else text.as_read()

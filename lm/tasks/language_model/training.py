@@ -12,9 +12,7 @@ from lm.kernels.plan import Plan
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.parts.heads import HEAD
-from lm.runs.metrics import perplexity
 from lm.runs.report import Page
-from lm.storage import digest
 from lm.tasks.base import Training
 from lm.tasks.language_model.checkpoint import NextTokenEngine
 from lm.tasks.language_model.evaluator import Evaluator, split_text
@@ -25,6 +23,8 @@ SAMPLE_TOKENS = 240
 
 
 class NextToken(Training):
+    figures = ("perplexity", "bits_per_byte")
+
     def __init__(self, config: Config, corpus: Corpus, replicas: Replicas) -> None:
         self.config, self.corpus, self.device = config, corpus, replicas.devices[0]
         self.spec, eos = model_spec(config.model, len(corpus.counts)), corpus.tokenizer.eos
@@ -51,18 +51,9 @@ class NextToken(Training):
         of_each_source = most_tokens and -(-most_tokens // max(1, len(text.sources)))
         return self._evaluator.evaluate(params, text.start(of_each_source))
 
-    def validation_id(self, config: Config) -> str:
-        windows = None if config.eval.carry_state else config.eval.bptt or config.bptt
-        return digest(
-            [config.data.max_valid_tokens, config.data.sentences, config.eval.streams, windows]
-        )
-
     def headline(self, result: Mapping[str, Any]) -> str:
         sources = (f"  {name} {loss:.4f}" for name, loss in result.get("sources", {}).items())
         return f"perplexity {result['perplexity']:.2f}{''.join(sources)}"
-
-    def from_loss(self, loss: float) -> dict[str, float]:
-        return {"perplexity": perplexity(loss)}
 
     def for_the_report(self, params: Params) -> Page:
         """The start of the validation text, with each token's surprisal."""
