@@ -13,16 +13,27 @@ SIGNING = re.compile(
     r"|googleaccessid|s(v|s|e|t|p|r|i|rt|pr|ip|dd|es|k[a-z]+)|temp_url_.*|exp|md5"
 )
 """Those that change when a link is signed anew."""
-# A password may hold a slash or an @. After a colon, digits and then a slash are a port.
-_PASSWORD = re.compile(r"(\w://[^\s/:@]*:)(?!\d*[/?])[^\s?]*@")
-_TOKEN_AS_USER = re.compile(r"(https?://)[^\s/:@]+@")
-# `requests` names a failed address by its path alone.
-_QUERY = re.compile(r"""((?:\w://|url: /)[^\s?]*\?)([^\s"'<>]*[^\s"'<>.,:;)])""")
+_PASSWORD = re.compile(
+    r"""(?ix)
+    ( \w://[^\n/:]*:                    # The user's name may hold an @ or a space,
+    | (?:ftps?|ssh|smb)://[^\s:]*: )    # and a slash where a login is the rule.
+    (?! \d*[/?] | \d*[:,.;)'"]*\s )     # This is a port, or the end of the address.
+    (?: [^\s?]*@ | [^\n@]*@(?:[^\s/@]*@)* )"""
+)
+_TOKEN_AS_USER = re.compile(r"(https?://)[^\s/:]+@")
+# `urlsplit` takes a password for a port if it holds one of /?#, and its error quotes that.
+_PASSWORD_AS_PORT = re.compile(r"(?<=Port could not be cast to integer value as ).*")
+_QUERY = re.compile(
+    r"""(?x)
+    ( (?: (?i:https?):// | url:\ / ) [^\s?]*\?      # `requests` names an address by its path alone.
+    | \w(?<!file)://[^\s?]*\?(?=[A-Za-z][\w.-]*=) ) # Off the web, any other ? is a glob's.
+    ( [^\s"'<>]*[^\s"'<>.,:;)] )"""
+)
 
 
 def _part(part: str) -> str:
     name, equals, value = part.partition("=")
-    if not equals:  # A signature with no name, unless it is the rest of a glob.
+    if not equals:  # A long one is a signature with no name.
         return MASK if len(part) >= 16 else part
     if HARMLESS.fullmatch(name) or value.startswith(MASK):
         return part
@@ -38,6 +49,7 @@ def _part(part: str) -> str:
 def hidden(text: str) -> str:
     """Any text, with the secrets of the addresses in it masked."""
     text = _TOKEN_AS_USER.sub(rf"\1{MASK}@", _PASSWORD.sub(rf"\1{MASK}@", text))
+    text = _PASSWORD_AS_PORT.sub(MASK, text)
     return _QUERY.sub(lambda match: match[1] + "&".join(map(_part, match[2].split("&"))), text)
 
 

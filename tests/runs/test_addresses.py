@@ -25,12 +25,41 @@ from tests.support import free_port
         ),
         ("with url: /a?sv=2024&sig=s3cret%3D (Caused by", "with url: /a?sv=***&sig=*** (Caused by"),
         ('{"http://h/a?0123456789abcdef": 1}', '{"http://h/a?***": 1}'),
+        ("ftp://me@example.com:s3cret@host/a", "ftp://me@example.com:***@host/a"),
+        ("https://me@example.com:s3cret@host:8443/a", "https://***@example.com:***@host:8443/a"),
+        ("at sftp://Ann O'Lee:my s3@cret@host/a now", "at sftp://Ann O'Lee:***@host/a now"),
+        ("smb://OFFICE/ann:s3?cr#et@host/a", "smb://OFFICE/ann:***@host/a"),
+        ("abfs://box/a.txt?sig=s3cret", "abfs://box/a.txt?sig=***"),
+        (
+            "Port could not be cast to integer value as 's3'",
+            "Port could not be cast to integer value as ***",
+        ),
+        ("Cannot read ftp://host:21: ask ann@host", None),
+        ("s3://bucket/10:30@v2/a.txt", None),
         ("webhdfs://ann@host:9870/a/part-?.txt", None),
         ("Is it 3/4? x=1, ann@host", None),
     ],
 )
 def test_masking(text, expected):
     assert urls.hidden(text) == urls.hidden(urls.hidden(text)) == (expected or text)
+
+
+@pytest.mark.parametrize(
+    "glob",
+    [
+        "file:///a/train-?????-of-01024.txt",
+        "file:///a/part?lang=en.txt",
+        "s3://bucket/train-?????-of-01024.txt",
+        "gs://bucket/day-?/lang=en/*.txt",
+    ],
+)
+def test_a_glob_is_no_secret(glob):
+    assert urls.hidden(glob) == urls.identity(glob) == glob and not urls.is_masked(glob)
+
+
+def test_a_glob_that_was_stored_masked_still_names_its_prepared_corpus():
+    assert urls.is_masked("s3://b/train-?***")
+    assert urls.identity("s3://b/train-?***") == "s3://b/train-"
 
 
 def test_an_unknown_part_of_a_query_is_hidden_and_still_tells_files_apart():
