@@ -40,7 +40,11 @@ class Data(Group):
     ] = None
     """Several corpora with their shares of the training tokens, as in {"general/": 0.8, "clinic.txt": 0.2}"""
     text_field: Annotated[
-        str, In.PREPARING | In.IN_THE_RUNTIME & ~In.RESCORE, Is.READING | Is.OWN, FROM_FILES
+        str,
+        In.ALL & ~In.RESCORE,
+        Is.READING | Is.OWN,
+        FROM_FILES,
+        when("export.check", modes=In.EXPORT),
     ] = "text"
     """The field or column that holds the text in JSON Lines, CSV, TSV, parquet and TFRecords"""
     label_field: Annotated[
