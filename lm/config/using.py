@@ -125,6 +125,9 @@ class Export(Group):
     folder: str | None = None
     """Where to write; unset, export/ in the run folder"""
     check: str | None = None
-    """A file of private lines. Nothing is exported if a file would hold one, or the model recites one"""
+    """A file of private lines or records, in any form that --input reads. Nothing is exported if a
+    file would hold one, or the model recites one"""
     keep_replacements: bool = False
-    """Also ship the tokenizer.replacements that spell out text, which is often what they were to hide"""
+    """Ship the tokenizer.replacements that spell out text, which is often what they were to hide"""
+    drop_replacements: bool = False
+    """Leave those replacements out, and apply them to the export's input yourself"""

@@ -1,24 +1,30 @@
 """An export is handed on, so it holds no training text but the vocabulary."""
 
 import dataclasses
+import itertools
 import json
-import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from lm.config import Config
-from lm.console import note, say
+from lm.config.using import Export
+from lm.console import say
 from lm.data.corpus import reading
-from lm.data.corpus.files import File
+from lm.data.corpus.files import STDIN, File
 from lm.data.corpus.store import Corpus
 from lm.data.text.pieces import SPACE_MARK
 from lm.data.text.replacements import spells_text
 from lm.data.text.tokenizer import Tokenizer, composed
 from lm.data.text.word_filter import WordFilter
 from lm.errors import UserError
+from lm.export.search import Search
 from lm.inference.checkpoint_engine import CheckpointEngine
+from lm.runs.exported import files_in
 
-MOST_LINES = 100_000
+BY_CHANCE = 6
+"""Fewer bytes than this stand somewhere in any large file."""
+TRAIN_AGAIN = "Take it out of the text, and train again."
 OF_ITS_TRAINING = {
     "input",
     "model_prefix",
@@ -26,8 +32,14 @@ OF_ITS_TRAINING = {
     "normalization_rule_tsv",
     "self_test_data",
 }
-Lines = Mapping[int, str]
-"""By their numbers, which are all that a message gives."""
+
+
+class Private(NamedTuple):
+    place: str
+    """It is all that a message gives."""
+    text: str
+    is_short: bool = False
+    """A value beside the text, such as an id or a first name, that is sought only in the vocabulary."""
 
 
 def _without_paths(model: bytes) -> bytes:
@@ -42,15 +54,23 @@ def _without_paths(model: bytes) -> bytes:
     return bytes(proto.SerializeToString())
 
 
+def _replacements_to_ship(tokenizer: Tokenizer, settings: Export) -> list[Sequence[str]]:
+    """One that spells out text either gives that away or changes the export's answers, so the user chooses."""
+    harmless = [each for each in tokenizer.replacements if not spells_text(each[0])]
+    spelt = len(tokenizer.replacements) - len(harmless)
+    if spelt and settings.keep_replacements == settings.drop_replacements:
+        raise UserError(
+            f"Nothing was exported: {spelt} of tokenizer.replacements spell out text, which may be what "
+            "they were to hide, and without them the export scores otherwise than the run. Give either "
+            "--export.keep_replacements, to ship them, or --export.drop_replacements, and apply them "
+            "to the export's input yourself."
+        )
+    return list(tokenizer.replacements) if settings.keep_replacements else harmless
+
+
 def tokenizer_to_ship(corpus: Corpus, config: Config, words: list[str]) -> Tokenizer:
     tokenizer = corpus.tokenizer
-    keeps_all = config.export.keep_replacements
-    rules = [each for each in tokenizer.replacements if keeps_all or not spells_text(each[0])]
-    if dropped := len(tokenizer.replacements) - len(rules):
-        note(
-            f"{dropped} of tokenizer.replacements spell out text, and are left out, so apply them to "
-            "the export's input yourself. If they hide nothing, add --export.keep_replacements."
-        )
+    rules = _replacements_to_ship(tokenizer, config.export)
     if tokenizer.kind == "word":
         say(
             f"The vocabulary is part of the model. Of its {len(tokenizer):,} words, {corpus.seen_once:,} "
@@ -65,52 +85,92 @@ def tokenizer_to_ship(corpus: Corpus, config: Config, words: list[str]) -> Token
     )
 
 
-def lines_to_check(config: Config) -> Lines:
-    if not config.export.check:
-        return {}
-    file = File.on_disk(Path(config.export.check).expanduser(), config.export.check)
-    lines = {}
-    for number, line in enumerate(
-        reading.in_lines(reading.read_as_it_is(file, config.encoding)), 1
-    ):
-        if line.strip():
-            lines[number] = line.strip()
-        if len(lines) > MOST_LINES:
-            raise UserError(f"export.check {file.name} has over {MOST_LINES:,} lines, the limit.")
-    if not lines:
-        raise UserError(
-            f"export.check {file.name} is empty. Give a line for each text to keep out."
-        )
-    return lines
+def _values(value: Any) -> Iterator[str]:
+    """All texts and numbers in a field, however they are nested."""
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _values(each)
+    elif not (value is None or isinstance(value, bool | bytes)):
+        yield str(value)
 
 
-def _refuse(numbers: list[int], what: str, remedy: str) -> UserError:
-    listed = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10)
-    return UserError(f"Nothing was exported: export.check's line {listed} {what}. {remedy}")
+def _private_texts(file: File, config: Config) -> Iterator[Private]:
+    text_field = config.data.text_field
+    content = reading.read_content(file, config.encoding, [text_field])
+    for kind, group in itertools.groupby(content, type):
+        if kind is str:
+            for number, line in enumerate(reading.in_lines(map(str, group)), 1):
+                yield Private(f"line {number}", line.strip())
+            continue
+        for place, fields in cast(Iterator[reading.Record], group):
+            row = place.removeprefix(f"{file.name}, ")
+            for field, value in fields.items():
+                is_text = field == text_field
+                if is_text and isinstance(value, bytes):
+                    reading.text_value(value, field, place)  # It names the encoding.
+                for each in _values(value):
+                    text = reading.text_value(each, field, place).strip()
+                    for line in dict.fromkeys([text, *map(str.strip, text.split("\n"))]):
+                        is_short = not is_text and len(line.encode()) < BY_CHANCE
+                        yield Private(row if is_text else f"{row} ({field})", line, is_short)
 
 
-def check_not_recited(lines: Lines, engine: CheckpointEngine) -> None:
-    if recited := engine.recited(lines):
-        what = "is recited by the model from its first half"
-        raise _refuse(recited, what, "Take it out of the text, and train again.")
+def _read(name: str, config: Config) -> list[Private]:
+    file = STDIN if name == "-" else File.on_disk(Path(name).expanduser(), name)
+    # Only so are all of parquet's columns read. Any other file loses its lines' ids, as in training.
+    file = dataclasses.replace(file, has_blank_rows=name.lower().endswith(".parquet"))
+    if not (texts := [each for each in _private_texts(file, config) if each.text]):
+        raise UserError(f"export.check {name} is empty. Give a line for each text to keep out.")
+    return texts
 
 
-def check_not_in_files(lines: Lines, tokenizer: Tokenizer, folder: Path) -> None:
-    def forms(line: str) -> set[bytes]:
-        texts = {line, composed(line), tokenizer.rewrite(line).strip() or line}
+def _refuse(found: Iterable[Private], what: str, remedy: str) -> UserError:
+    places = list(dict.fromkeys(each.place for each in found))
+    listed = ", ".join(places[:10]) + ", ..." * (len(places) > 10)
+    if any(place.endswith(")") for place in places):
+        remedy += " If a field is not private, take it out of export.check's file."
+    return UserError(f"Nothing was exported: export.check's {listed} {what}. {remedy}")
+
+
+class Check:
+    """`export.check`, for an export that ships `tokenizer`. Without that setting, all passes."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        texts = _read(config.export.check, config) if config.export.check else []
+        self._tokenizer = tokenizer
+        self._short = [each for each in texts if each.is_short]
+        self._texts = [each for each in texts if not each.is_short]
+        self._search = Search(form for each in self._texts for form in self._forms(each.text))
+
+    def _spellings(self, text: str) -> set[str]:
+        """What stands in for a whole text, as <number> may, gives nothing away."""
+        rewritten = self._tokenizer.rewrite(text).strip()
+        stand_ins = (new.strip() for _, new in self._tokenizer.replacements)
+        return {text, composed(text), text if rewritten in ("", *stand_ins) else rewritten}
+
+    def _forms(self, text: str) -> set[bytes]:
+        texts = self._spellings(text)
         texts |= {json.dumps(x, ensure_ascii=False)[1:-1] for x in texts}
         return {form.encode() for x in texts for form in (x, x.replace(" ", SPACE_MARK))}
 
-    wanted = {number: forms(line) for number, line in lines.items()}
-    for path in sorted(folder.rglob("*")) if lines else ():
-        if path.is_file() and path.stat().st_size:
-            with (
-                path.open("rb") as file,
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-            ):
-                found = [
-                    x for x, all_forms in wanted.items() if max(map(content.find, all_forms)) >= 0
-                ]
-            if found:
+    def _is_a_known_word(self, text: str) -> bool:
+        mark = "" if self._tokenizer.kind == "word" else SPACE_MARK
+        return any(mark + x in self._tokenizer.index for x in self._spellings(text))
+
+    def model(self, engine: CheckpointEngine) -> None:
+        words = (each for each in self._short if any(map(str.isalpha, each.text)))
+        if known := [each for each in words if self._is_a_known_word(each.text)]:
+            raise _refuse(known, "is in the vocabulary", TRAIN_AGAIN)
+        if recited := engine.recited({i: each.text for i, each in enumerate(self._texts)}):
+            what = "is recited by the model from its first half"
+            raise _refuse((self._texts[i] for i in recited), what, TRAIN_AGAIN)
+
+    def passes(self, path: Path) -> bool:
+        return not any(map(self._search.found_in, files_in(path)))
+
+    def files(self, folder: Path) -> None:
+        for path in files_in(folder):
+            if found := self._search.found_in(path):
+                texts = (each for each in self._texts if found & self._forms(each.text))
                 remedy = "Take it out of the text or the settings, and train again."
-                raise _refuse(found, f"is in {path.relative_to(folder)}", remedy)
+                raise _refuse(texts, f"is in {path.relative_to(folder)}", remedy)

@@ -4,54 +4,16 @@ Each takes `[B, T]` ids, padded with anything, and their `[B]` lengths, or else 
 read from a zero state, after an end of line.
 """
 
-import re
-import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from lm.data.text.spoken import DOTTED_I
-from lm.data.text.tokenizer import EOS, UNK, Tokenizer
+from lm.export.strings import SPACES, Strings, takes_strings
 from lm.framework import tf
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.tensors import Tensor
 
 Decode = Callable[[Tensor, Tensor], dict[str, Tensor]]
-
-
-def takes_strings(tokenizer: Tokenizer) -> bool:
-    """Stock ops have no SentencePiece, and none of Python's regular expressions."""
-    spoken = tokenizer.spoken
-    by_language = spoken.case != "keep" and spoken.language.partition("_")[0] in DOTTED_I
-    rewrites = tokenizer.replacements or spoken.spell_out or spoken.drop_punctuation or by_language
-    return tokenizer.kind != "sentencepiece" and not rewrites
-
-
-class Strings(tf.Module):
-    """`Tokenizer.encode` in stock ops. None of those composes accents, so a token has both forms here."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        apart = {unicodedata.normalize("NFD", token): i for token, i in tokenizer.index.items()}
-        index = apart | tokenizer.index | {"\n": tokenizer.eos}
-        values = tf.lookup.KeyValueTensorInitializer(list(index), list(index.values()))
-        self.table = tf.lookup.StaticHashTable(values, tokenizer.index[UNK])
-        self._by_words, self._case = tokenizer.kind == "word", tokenizer.spoken.case
-        longer = (x for x in apart if len(x) > 1 and x not in (EOS, UNK))
-        self._character = "|".join(
-            [*map(re.escape, sorted(longer, key=len, reverse=True)), r".\pM*"]
-        )
-
-    def __call__(self, text: Tensor) -> tuple[Tensor, Tensor]:
-        if self._case != "keep":
-            text = getattr(tf.strings, self._case)(text, encoding="utf-8")
-        if self._by_words:
-            spaces = "".join(f"\\x{{{x:x}}}" for x in range(0x3001) if chr(x).isspace())
-            text = tf.strings.regex_replace(text, "\n", f" {EOS} ")
-            tokens = tf.strings.split(tf.strings.regex_replace(text, f"[{spaces}]", " "))
-        else:
-            marked = tf.strings.regex_replace(text, f"(?s)({self._character})", "\\1\uffff")
-            tokens = tf.strings.split(marked, "\uffff")[:, :-1]
-        ids = tf.ragged.map_flat_values(self.table.lookup, tokens)
-        return ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32)
+Encode = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Lines:
@@ -95,6 +57,19 @@ class Lines:
         each = tf.transpose(picked.stack())
         return {"log_prob": tf.reduce_sum(each, 1), "token_log_probs": each}
 
+    def score_text(self, encode: Encode, text: Tensor) -> dict[str, Tensor]:
+        """As `LineScorer`: without its line end, and the better of with and without the spaces before that."""
+        text = tf.strings.regex_replace(text, r"\r?\n?\z", "", replace_global=False)
+        if self._engine.tokenizer.kind == "word":
+            return self.score(*encode(text))
+        bare = tf.strings.regex_replace(text, rf"[{SPACES}]+\z", "")
+        differs, rows = tf.not_equal(bare, text), tf.range(tf.size(text))
+        scores = self.score(*encode(tf.concat([text, bare[differs]], 0)))
+        others = tf.where(differs, tf.size(text) - 1 + tf.cumsum(tf.cast(differs, tf.int32)), rows)
+        is_better = tf.gather(scores["log_prob"], others) > tf.gather(scores["log_prob"], rows)
+        best = tf.where(is_better, others, rows)
+        return {name: tf.gather(values, best) for name, values in scores.items()}
+
     def top_k(self, ids: Tensor, lengths: Tensor, k: Tensor) -> dict[str, Tensor]:
         """The likeliest next tokens, `[B, k]`."""
         framed, zeros = self._framed(ids, lengths)
@@ -129,8 +104,8 @@ def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any
     found = {"score": (lines.score, padded), "top_k": (lines.top_k, [*padded, k])}
     if takes_strings(engine.tokenizer):
         module.strings, text = Strings(engine.tokenizer), tf.TensorSpec([None], tf.string, "text")
-        encode: Strings = module.strings
-        found["score_text"] = lambda text: lines.score(*encode(text)), [text]
+        encode: Encode = tf.function(module.strings.__call__, [text], autograph=False)
+        found["score_text"] = lambda text: lines.score_text(encode, text), [text]
         found["top_k_text"] = lambda text, k: lines.top_k(*encode(text), k), [text, k]
     for name, (function, types) in found.items():
         setattr(module, name, tf.function(function, types, autograph=False))

@@ -1,4 +1,4 @@
-"""An export folder holds one whole export: the old one until the new one is complete."""
+"""An export folder holds one whole export: the old one until the new one is complete and checked."""
 
 import fcntl
 import os
@@ -6,18 +6,16 @@ import shutil
 import signal
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from lm.console import say
 from lm.errors import UserError
-from lm.runs.exported import MANIFEST, NAMES
-from lm.storage import PARTIAL
+from lm.runs.exported import MANIFEST, NAMES, SWAP
+from lm.storage import PARTIAL, write_text
 
-ABANDONED_SECONDS = 24 * 3600
-"""A draft that is so old was left by an export that was killed."""
+DRAFT = ".export-draft-"
 
 
 @contextmanager
@@ -36,61 +34,104 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The folder itself is locked, as a lock file would be handed on with the export."""
+def _locked(folder: Path, waits: bool = True) -> Iterator[bool]:
+    """Yield whether it got the lock: not every file system has them. The folder itself is locked, as a
+    lock file would be handed on with the export."""
     handle = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # Not every file system has locks.
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
+        is_locked = False
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+            is_locked = True
+        yield is_locked
     finally:
         os.close(handle)
+
+
+@contextmanager
+def _draft(run: Path) -> Iterator[Path]:
+    """It lies in the run folder, which is not handed on. One that nobody locks is a killed export's."""
+    home = run if os.access(run, os.W_OK) else Path(tempfile.gettempdir())
+    with ExitStack() as stack:
+        with _locked(home):
+            for other in home.glob(f"{DRAFT}*{PARTIAL}"):
+                with suppress(OSError), _locked(other, waits=False) as is_abandoned:
+                    if is_abandoned:
+                        shutil.rmtree(other)
+            work = Path(tempfile.mkdtemp(PARTIAL, DRAFT, home))
+            stack.enter_context(_locked(work))
+            stack.callback(shutil.rmtree, work, ignore_errors=True)
+        (work / "new").mkdir()
+        yield work / "new"
 
 
 def _present(folder: Path) -> list[str]:
     return [name for name in NAMES if (folder / name).exists()]
 
 
-def _swap(folder: Path, new: Path, old: Path) -> None:
-    """The manifest goes first and comes last, so it marks a whole export. A failure undoes all."""
-    moves = [(folder / name, old / name) for name in reversed(_present(folder))]
-    moves += [(new / name, folder / name) for name in _present(new)]
-    for done, (source, target) in enumerate(moves):
-        try:
-            source.rename(target)
-        except OSError:
-            for was, now in reversed(moves[:done]):
-                now.rename(was)
-            raise
+def _clean_up(folder: Path) -> None:
+    """Undo a swap that did not reach its end. This too may be killed, and run again."""
+    work = folder / SWAP
+    if (work / "new" / MANIFEST).exists():
+        if (work / "incoming").exists():
+            for name in (work / "incoming").read_text().split():
+                if (folder / name).exists():
+                    (folder / name).rename(work / "new" / name)
+            (work / "incoming").unlink()
+        for name in _present(work / "old"):
+            (work / "old" / name).rename(folder / name)
+    for leftover in folder.glob(f".export*{PARTIAL}"):  # Earlier releases wrote their drafts here.
+        if not leftover.name.startswith(DRAFT):
+            shutil.rmtree(leftover)
+
+
+def _swap(folder: Path, draft: Path, kept: Collection[str]) -> None:
+    """The manifest goes first and comes last, so it marks a whole export."""
+    work, incoming = folder / SWAP, _present(draft)
+    try:
+        (work / "old").mkdir(parents=True)
+        shutil.move(draft, work / "new")  # It copies, to another file system.
+        for name in reversed(_present(folder)):
+            if name not in kept:
+                (folder / name).rename(work / "old" / name)
+        write_text(work / "incoming", " ".join(incoming))
+        for name in incoming:
+            (work / "new" / name).rename(folder / name)
+    finally:
+        _clean_up(folder)
 
 
 @contextmanager
-def replacing(folder: Path, is_ours: bool, last_touch: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield an empty folder, whose files then take the place of an earlier export's. Other files in
-    `folder` are left alone. No other export changes `folder` from `last_touch` on."""
+def replacing(
+    folder: Path, run: Path, is_ours: bool, finish: Callable[[Path], Collection[str]]
+) -> Iterator[Path]:
+    """Yield an empty draft, whose files then take the place of an earlier export's. `finish` completes
+    the draft, while no other export changes `folder`, and names those of the earlier files that stay.
+    Files of no export are left alone."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
+        _clean_up(folder)
         if (old := _present(folder)) and MANIFEST not in old and not is_ours:
             raise UserError(
                 f"{folder} holds {old[0]}, which is not of an earlier export and would be replaced. "
                 "Choose another --export.folder."
             )
-        for draft in folder.glob(f".export*{PARTIAL}"):
-            if draft.stat().st_mtime < time.time() - ABANDONED_SECONDS:
-                shutil.rmtree(draft, ignore_errors=True)
-        work = Path(tempfile.mkdtemp(PARTIAL, ".export-", folder))
     try:
-        (new := work / "new").mkdir()
-        yield new
-        with _locked(folder), _uninterrupted():
-            last_touch(new)
-            gone = [name for name in _present(folder) if name not in _present(new)]
-            _swap(folder, new, work)
+        with _draft(run) as draft:
+            yield draft
+            folder.mkdir(exist_ok=True)  # An export that failed meanwhile may have removed it.
+            with _locked(folder):
+                _clean_up(folder)
+                kept = finish(draft)
+                gone = [x for x in _present(folder) if x not in (*_present(draft), *kept)]
+                with _uninterrupted():
+                    _swap(folder, draft, kept)
+        if kept:
+            say(f"Kept from the earlier export of this model: {', '.join(kept)}")
         if gone:
             say(f"Removed from the earlier export: {', '.join(gone)}")
     finally:
-        shutil.rmtree(work, ignore_errors=True)
         if is_new:
             with suppress(OSError):
                 folder.rmdir()  # Only if it is empty.

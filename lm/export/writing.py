@@ -57,7 +57,7 @@ def _write_and_check(name: str, source: Source, draft: Path, folder: Path) -> di
         FORMATS[name].write(source, draft)
     except tf.errors.OpError as error:  # A full disk, among others.
         raise UserError(
-            f"Could not write the {name} export in {folder}: {cause_of(error)}"
+            f"Could not write the {name} export in {draft.parent}: {cause_of(error)}"
         ) from None
     check = FORMATS[name].check(source, draft)
     if FORMATS[name].is_exact and not check.max_difference <= TOLERANCE:
@@ -68,13 +68,12 @@ def _write_and_check(name: str, source: Source, draft: Path, folder: Path) -> di
         )
     if not check.perplexity_ratio <= 1 + INT8_TOLERANCE:
         warn(f"{name} raises the perplexity by {check.perplexity_ratio - 1:.1%}.")
-    size = sum(file.stat().st_size for file in [draft, *draft.rglob("*")] if file.is_file())
+    size = sum(file.stat().st_size for file in exported.files_in(draft))
     return {"path": str(folder / draft.name), "bytes": size, **check._asdict()}
 
 
 def export(config: Config, run: RunFolder, engine: CheckpointEngine, step: int) -> dict[str, Any]:
     """`engine` is on the CPU. The export folder changes only once every format has passed its check."""
-    private = privacy.lines_to_check(config)
     tokenizer, token_map = run.tokenizer, None
     names = _chosen(config, engine)
     if any(FORMATS[name].needs_tokens for name in names):
@@ -89,6 +88,8 @@ def export(config: Config, run: RunFolder, engine: CheckpointEngine, step: int) 
     ids[0] = tokenizer.eos
     coverage.warn_if_unknown(tokenizer, np.bincount(ids.ravel()), "the text that checks the export")
     shipped = privacy.tokenizer_to_ship(run.corpus, config, engine.words_seen())
+    check = privacy.Check(config, shipped)
+    source = Source(engine, ids, token_map)
 
     def add_tuned_weights(work: Path) -> None:
         earlier = folder / COUNTS
@@ -97,19 +98,29 @@ def export(config: Config, run: RunFolder, engine: CheckpointEngine, step: int) 
             stored.warn_if_stale(tuned, step)
             stored.save(work, tuned, is_export=True)
 
+    def finish(work: Path) -> list[str]:
+        model = exported.fingerprint(config, tokenizer, source.weights)
+        kept = {
+            name: checksum
+            for name, checksum in exported.formats_of(model, folder).items()
+            if not (work / name).exists() and check.passes(folder / name)
+        }
+        more = engine.exported_settings
+        exported.describe(
+            work, config, run.corpus, shipped, step, engine.state_size, more, model, kept
+        )
+        add_tuned_weights(work)
+        check.files(work)
+        return list(kept)
+
     with (
         tf.device("/CPU:0"),
-        replacing(folder, not config.export.folder, add_tuned_weights) as work,
+        replacing(folder, run.path, not config.export.folder, finish) as work,
     ):
-        privacy.check_not_recited(private, engine)
-        source = Source(engine, ids, token_map)
+        check.model(engine)
         results = {
             x: _write_and_check(x, source, work / exported.MODEL_FILES[x], folder) for x in names
         }
-        exported.describe(
-            work, config, run.corpus, shipped, step, engine.state_size, engine.exported_settings
-        )
-        privacy.check_not_in_files(private, shipped, work)
     for result in results.values():
         say(f"Wrote {result['path']}")
     return results

@@ -1,6 +1,8 @@
 """An export folder, opened as a model."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,10 +23,11 @@ from lm.runs import folder
 from lm.runs.folder import RunFolder, Stored
 from lm.runs.upgrade import upgraded
 from lm.setting import Is
-from lm.storage import read_versioned, seal_holds, sealed, sha256, write_json
+from lm.storage import PARTIAL, digest, read_versioned, seal_holds, sealed, sha256, write_json
 
-FORMAT = 3
-"""Format 2 adds classifiers. 3 has a filter in place of the list of words, and see `upgraded`."""
+FORMAT = 4
+"""Format 2 adds classifiers. 3 has a filter in place of the list of words, and see `upgraded`.
+4 adds the model's fingerprint, and a checksum of every format."""
 MANIFEST = "export.json"
 ONNX, ONNX_INT8 = "model.onnx", "model-int8.onnx"
 MODEL_FILES = {
@@ -40,6 +43,9 @@ MODEL_FILES = {
 TOKENIZER_FILES = ("tokenizer.json", PIECE_MODEL, WORD_FILTER, WORD_LIST)
 NAMES = (*MODEL_FILES.values(), *TOKENIZER_FILES, COUNTS, folder.TUNED_WEIGHTS, MANIFEST)
 """All that an export may hold, with the manifest last."""
+SWAP = f".export{PARTIAL}"
+"""In the export folder during a swap. It holds `new`, `old`, and once the old files are out, `incoming`,
+which lists the new ones."""
 
 
 def _settings(config: Config, also: Iterable[str]) -> dict[str, Any]:
@@ -51,6 +57,43 @@ def _settings(config: Config, also: Iterable[str]) -> dict[str, Any]:
     return kept
 
 
+def files_in(path: Path) -> list[Path]:
+    """Of a format, which is a file or a folder."""
+    return [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
+
+
+def _checksum(path: Path) -> str:
+    if path.is_file():
+        return sha256(path)
+    return digest({each.relative_to(path).as_posix(): sha256(each) for each in files_in(path)})
+
+
+def fingerprint(config: Config, tokenizer: Tokenizer, weights: Mapping[str, NDArray[Any]]) -> str:
+    """Of all that the formats are written from. Replacements count only by whether there are any, or a
+    guess at one that was left out could be tested."""
+    values = {
+        k: hashlib.sha256(np.ascontiguousarray(v).data).hexdigest() for k, v in weights.items()
+    }
+    text = [
+        tokenizer.kind,
+        tokenizer.tokens,
+        tokenizer.spoken.stored(),
+        bool(tokenizer.replacements),
+    ]
+    return digest([values, text, config.model.model_dump(mode="json"), config.data.sentences])
+
+
+def formats_of(model: str, path: Path) -> dict[str, str]:
+    """The checksums of the undamaged formats in `path`, if that is an export of the model with this
+    fingerprint."""
+    with suppress(UserError):
+        manifest = read_versioned(path / MANIFEST, FORMAT)[1]
+        if manifest.get("model") == model and seal_holds(manifest):
+            found = {x: _checksum(path / x) for x in MODEL_FILES.values() if (path / x).exists()}
+            return {x: found[x] for x in found if found[x] == manifest["sha256"].get(x)}
+    return {}
+
+
 def describe(
     work: Path,
     config: Config,
@@ -59,19 +102,23 @@ def describe(
     step: int,
     state_size: int,
     more_settings: Iterable[str],
+    model: str,
+    kept: Mapping[str, str],
 ) -> None:
-    """Write the tokenizer, its counts and the manifest beside the models."""
+    """Write the tokenizer, its counts and the manifest beside the models. `model` is the fingerprint, and
+    `kept` has the checksums of the formats that stay from an earlier export."""
     tokenizer.save(work)
     corpus.counts.astype("<i8").tofile(work / COUNTS)
-    names = (*TOKENIZER_FILES, COUNTS, ONNX, ONNX_INT8)
+    names = (*TOKENIZER_FILES, COUNTS, *MODEL_FILES.values())
     manifest = {
         "step": step,
+        "model": model,
         "vocab_size": len(tokenizer),
         "state_size": state_size,
         "eos_id": tokenizer.eos,
         "unk_id": tokenizer.index[UNK],
         "config": _settings(config, more_settings),
-        "sha256": {name: sha256(work / name) for name in names if (work / name).exists()},
+        "sha256": {**kept, **{x: _checksum(work / x) for x in names if (work / x).exists()}},
     }
     more = {"classes": corpus.classes} if corpus.classes else {}
     write_json(work / MANIFEST, FORMAT, sealed(manifest | more))
@@ -93,6 +140,8 @@ class ExportFolder:
     @staticmethod
     def at(logdir: str | None) -> "ExportFolder | None":
         path = Path(logdir or "").expanduser()
+        if logdir and (path / SWAP).exists() and not (path / MANIFEST).exists():
+            raise Damaged(f"An export to {path} was killed, or is not yet complete. Export again.")
         found = logdir and (path / MANIFEST).is_file() and not (path / folder.MANIFEST).exists()
         return ExportFolder(path) if found else None
 

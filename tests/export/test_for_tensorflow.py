@@ -1,7 +1,9 @@
 """The SavedModel's signatures, and the Keras model."""
 
 import json
+import random
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -9,11 +11,17 @@ import pytest
 import lm
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer
-from lm.export import serving
+from lm.export import strings
 from lm.framework import tf
 from tests.support import execute
 
 LINES = ["w0 w3 w24", "", " w5\u00a0zebra\tw1 w10 "]
+ODD = [
+    *"aaAeIİßé.'  \t\n\r\0\x1f\x85\xa0\u2000\u3000\ufeff\uffff",
+    *"ΣΣΟ한कि\u0958\u212b👩\u200d",
+    *"\u0301\u0302\u0323\u1112\u1161\u11ab",  # Accents, and the letters of a Korean syllable.
+    *("<unk>", "<eos>", "<UNK>", "\r\n"),
+]
 WITHOUT_US = """
 import json, sys
 import keras, numpy as np, tensorflow as tf
@@ -64,17 +72,63 @@ def test_both_agree_with_the_checkpoint_in_a_process_without_us(trained):
     assert found["losses"][-1] < found["losses"][0] - 0.3
 
 
+def odd_lines(count):
+    draw = random.Random(0)
+    return ["".join(draw.choices(ODD, k=draw.randrange(7))) for _ in range(count)]
+
+
+def test_strings_are_composed_as_python_composes_them():
+    every = [x for x in map(chr, range(0x30000)) if unicodedata.normalize("NFD", x) != x]
+    marks, draw = [x for x in map(chr, range(0x300, 0x370))], random.Random(0)
+    lines = [*every, *(unicodedata.normalize("NFD", x) for x in every), *odd_lines(2000)]
+    lines += [x + "".join(draw.choices(marks, k=3)) for x in every[:1000] * 5]
+    found = strings.Composer()(tf.constant(lines)).numpy()
+    assert [x.decode() for x in found] == [unicodedata.normalize("NFC", x) for x in lines]
+
+
 @pytest.mark.parametrize("kind", ["word", "char"])
-def test_strings_are_cut_as_the_tokenizer_cuts_them(kind):
-    tokenizer = Tokenizer(
-        kind, ["<eos>", "<unk>", " ", "a", "é", "한", "a.é", "."], spoken=Spoken(case="lower")
-    )
-    lines = ["A.É a\u3000한\n<unk> <eos>", "", "e\u0301 \u1112\u1161\u11ab q\x1fa", "\n"]
-    ids, lengths = serving.Strings(tokenizer)(tf.constant(lines))
-    assert [row[:n] for row, n in zip(ids.numpy().tolist(), lengths.numpy(), strict=True)] == [
-        tokenizer.encode(line).tolist() for line in lines
-    ]
-    assert not serving.takes_strings(Tokenizer(kind, replacements=[("a", "b")]))
+@pytest.mark.parametrize(
+    "spoken",
+    [Spoken(), Spoken(case="lower"), *(Spoken(case=x, edition=2) for x in ("lower", "upper"))],
+)
+def test_strings_are_cut_as_the_tokenizer_cuts_them(kind, spoken):
+    lines = odd_lines(3000)
+    tokens = (x for line in lines[::2] for x in Tokenizer(kind, spoken=spoken).split(line))
+    known = dict.fromkeys(x for x in tokens if "\0" not in x and "\uffff" not in x)
+    tokenizer = Tokenizer(kind, list({"<eos>": None, "<unk>": None} | known), spoken=spoken)
+    ids, lengths = strings.Strings(tokenizer)(tf.constant(lines))
+    for line, row, length in zip(lines, ids.numpy().tolist(), lengths.numpy(), strict=True):
+        assert row[:length] == tokenizer.encode(line).tolist(), line
+    assert not strings.takes_strings(Tokenizer(kind, replacements=[("a", "b")]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param("--tokenizer.kind=word", marks=pytest.mark.slow),
+        "--tokenizer.kind=char --data.sentences",
+    ],
+)
+def test_a_run_and_its_exports_give_one_score(settings, tiny, command, tmp_path, untrained):
+    pytest.importorskip("tf2onnx")
+    lines = odd_lines(600)
+    text = "\n".join(lines[:400]).replace("\0", "").replace("\uffff", "")
+    (tmp_path / "text.txt").write_text(text)
+    flags = [f"--data_root={tmp_path / 'text.txt'}", "--model.init_scale=1", "--max_steps=1"]
+    command(tiny, f"--logdir={tmp_path / 'run'}", *flags, *settings.split())
+    model = lm.load(tmp_path / "run")
+    model.export(tmp_path / "out", formats=["savedmodel", "onnx"])
+    lines = [x + end for x in lines[350:] for end in ("", "\n", "\r\n", " ", "\t \r\n")]
+    expected = model.score(lines)
+    served = tf.saved_model.load(str(tmp_path / "out/savedmodel")).signatures["score_text"]
+    found = {name: x.numpy() for name, x in served(text=tf.constant(lines)).items()}
+    totals = pytest.approx([x.log_prob for x in expected], abs=1e-3)
+    assert found["log_prob"].tolist() == totals
+    assert [x.log_prob for x in lm.load(tmp_path / "out").score(lines)] == totals
+    assert (found["token_log_probs"] != 0).sum(1).tolist() == [len(x.tokens) for x in expected]
+    empty = served(text=tf.constant([""]))["log_prob"].numpy()
+    assert empty == pytest.approx(model.score("").log_prob, abs=1e-4)
+    assert not served(text=tf.constant([], tf.string))["log_prob"].numpy().size
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,13 @@
 """An export holds no training text but the vocabulary."""
 
+import gzip
 import json
+import random
 import shutil
+from types import SimpleNamespace
 
+import pyarrow.parquet
+import pytest
 import sentencepiece
 
 import lm
@@ -10,7 +15,7 @@ from lm import resolve
 from lm.data.text.replacements import OPENSEQ2SEQS, spells_text
 from lm.data.text.tokenizer import Tokenizer
 from lm.data.text.word_filter import WordFilter
-from lm.export import privacy
+from lm.export import privacy, search
 from lm.inference.rescoring import choice, stored
 from tests.support import config, contents
 
@@ -65,28 +70,23 @@ def test_the_filter_knows_every_word_and_few_others():
     assert 5 < sum(f"other{i}" in found for i in range(30_000)) < 60
 
 
-def test_only_replacements_that_spell_nothing_are_shipped(text_folder, capsys):
+def test_replacements_that_spell_text_are_the_users_choice(text_folder):
     private = ["Ann Lee", "[Jj]o", r"\b(?:acme|initech)\b", "555-0100", "李明", "[a][b]", r"\u674e"]
     harmless = [r"\d+", "[0-9]{3}-[0-9]{4}", r"[A-Za-z\u0400-\u04ff]+@\S+", r"(?i)(?P<x>\w)\1", "’"]
     assert all(map(spells_text, private))
     assert not any(map(spells_text, harmless + [pattern for pattern, _ in OPENSEQ2SEQS]))
     rules = [("Ann Lee", "<name>"), (r"\s{3}", " ")]
-    settings, corpus = resolve.corpus_for(
-        config({"tokenizer.replacements": rules}, data_root=text_folder)
-    )
-    assert privacy.tokenizer_to_ship(
-        corpus, settings, corpus.tokenizer.word_list.split()
-    ).replacements == [list(rules[1])]
-    assert "1 of tokenizer.replacements" in capsys.readouterr().err
-    keeping = config({"export.keep_replacements": True})
-    assert (
-        len(
-            privacy.tokenizer_to_ship(
-                corpus, keeping, corpus.tokenizer.word_list.split()
-            ).replacements
-        )
-        == 2
-    )
+    _, corpus = resolve.corpus_for(config({"tokenizer.replacements": rules}, data_root=text_folder))
+
+    def shipped(*choices):
+        chosen = config({f"export.{x}_replacements": True for x in choices})
+        return privacy.tokenizer_to_ship(corpus, chosen, []).replacements
+
+    assert shipped("keep") == list(map(list, rules)) and shipped("drop") == [list(rules[1])]
+    for choices in [(), ("keep", "drop")]:
+        with pytest.raises(lm.UserError, match=r"1 of tokenizer\.replacements") as error:
+            shipped(*choices)
+        assert "Ann" not in str(error.value)
 
 
 def test_a_given_piece_model_loses_the_path_of_its_text(text_folder, tmp_path):
@@ -134,3 +134,67 @@ def test_a_check_that_fails_exports_nothing(trained, command, tmp_path):
         lines.write_text(text)
         err = command(*flags, code=2).err
         assert cause in err and recited not in err and contents(trained) == before
+
+
+def refusal(path, tmp_path, recites="", holds="", **settings):
+    """Of an export whose model recites one text and whose file holds another."""
+    tokenizer = Tokenizer("word", ["<eos>", "<unk>", "Anne", "17"], [(r"\d{6,}", "<number>")])
+    engine = SimpleNamespace(recited=lambda lines: [x for x in lines if lines[x] == recites])
+    (tmp_path / "out").mkdir(exist_ok=True)
+    (tmp_path / "out/model").write_text(f"\0 17 en <number> {holds}\0")
+    try:
+        check = privacy.Check(config({"export.check": str(path), **settings}), tokenizer)
+        check.model(engine)
+        check.files(tmp_path / "out")
+    except lm.UserError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt.gz", "Bo has gout\n"),
+        ("a.jsonl", '{"id": 17, "text": "Bo has gout", "language": "en"}\n'),
+        ("lines.txt", '{"text": "Dear all\\r\\nBo has gout\\n"}\n'),
+        ("a.csv", "\ufeffid;Text\r\n17;Bo has gout\r\n"),
+        ("a.tsv.gz", "text\tnote\nall is well\tBo has gout\n"),
+        ("a.json", '{"notes": [{"by": null, "says": "Bo has gout"}], "open": true}\n'),
+        ("a.parquet", {"text": ["all is well"], "note": ["Bo has gout"], "id": [17]}),
+        ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\n<i>Bo has gout</i>\n"),
+        ("a.trn", "Bo has gout (ward-1)\n"),
+        ("a.trans.txt", "12-34-0001 Bo has gout\n"),
+    ],
+)
+def test_the_check_reads_every_kind_of_file(name, content, tmp_path):
+    path = tmp_path / name
+    if name.endswith(".parquet"):
+        pyarrow.parquet.write_table(pyarrow.table(content), path)
+    else:
+        path.write_bytes((gzip.compress if name.endswith(".gz") else bytes)(content.encode()))
+    assert refusal(path, tmp_path) is None
+    for how, cause in [("recites", "is recited"), ("holds", "is in model")]:
+        message = refusal(path, tmp_path, **{how: "Bo has gout"})
+        assert cause in message and "gout" not in message
+
+
+def test_every_field_is_private(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"body": "en", "card": 44851212}\n')
+    assert refusal(path, tmp_path) is None
+    assert "line 1 (card) is in model" in refusal(path, tmp_path, holds="44851212")
+    assert "line 1 is in model" in refusal(path, tmp_path, **{"data.text_field": "body"})
+    path.write_text('{"text": "all is well"}\n{"text": "", "name": "Anne"}\n')
+    assert "line 2 (name) is in the vocabulary" in refusal(path, tmp_path)
+
+
+def test_the_search_finds_what_a_plain_one_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "CHUNK", 50)
+    draw = random.Random(0)
+    for size in [0, 1, 7, 50, 51, 2000]:
+        content = bytes(draw.choices(b"aaab\0", k=size))
+        (tmp_path / "file").write_bytes(content)
+        cuts = (content[x : x + draw.randrange(1, 70)] for x in range(size))
+        wanted = {x + end for x in cuts for end in (b"", b"b", b"\0")} | {b"c"}
+        assert search.Search(wanted).found_in(tmp_path / "file") == {
+            x for x in wanted if x in content
+        }

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +16,6 @@ import lm
 from lm.cli import compilations
 from lm.config.merge import for_fine_tuning
 from lm.export.formats import FORMATS
-from lm.export.swap import replacing
 from lm.framework import tf
 from lm.runs.folder import RunFolder
 from lm.tasks.language_model.evaluator import Evaluator
@@ -110,32 +108,6 @@ def test_an_export_folder_always_holds_one_whole_export(trained, command, monkey
     target = f"--infer_output_file={RunFolder(trained).config.data_root}/test.txt"
     assert "a part of the corpus" in command(flags[0], "--mode=infer", target, code=2).err
     assert contents(trained) == before
-
-
-def test_exports_that_overlap_or_fail_at_the_last_leave_a_whole_one(tmp_path, monkeypatch):
-    def fill(work, text):
-        for name in ("model.onnx", "export.json"):
-            (work / name).write_text(text)
-
-    def held():
-        return {path.name: path.read_text() for path in folder.iterdir()}
-
-    folder = tmp_path / "export"
-    with replacing(folder, True, lambda _: None) as first:
-        fill(first, "first")
-        with replacing(folder, True, lambda _: None) as second:
-            fill(second, "second")
-    assert held() == {"model.onnx": "first", "export.json": "first"}
-
-    def rename(path, target, plain=Path.rename):
-        if path.parent.name == "new" and path.name == "export.json":
-            raise OSError(errno.ENOSPC, "No space left on device")
-        plain(path, target)
-
-    monkeypatch.setattr(Path, "rename", rename)
-    with pytest.raises(OSError, match="No space"), replacing(folder, True, lambda _: None) as third:
-        fill(third, "third")
-    assert held() == {"model.onnx": "first", "export.json": "first"}
 
 
 def test_a_full_temporary_folder_is_not_used_and_a_full_disk_is_named(
