@@ -15,7 +15,6 @@ from lm.export.formats import FORMATS
 from lm.export.source import Agreement
 from lm.export.swap import replacing
 from lm.runs.exported import ExportFolder
-from lm.runs.folder import RunFolder
 
 KILLED_AT_EACH_CHANGE = """
 import itertools, os, shutil, signal, sys
@@ -151,7 +150,6 @@ def test_only_the_same_models_sound_formats_are_kept(trained, tmp_path, monkeypa
         "model.tflite": "4",
     }
 
-    stored = RunFolder(trained).stored(model.config)
-    other = stored._replace(model={name: x * 1.00001 for name, x in stored.model.items()})
-    monkeypatch.setattr(RunFolder, "stored", lambda *_: other)
-    assert formats_after(lm.load(trained), "keras") == {"model.keras": "5"}
+    other = {name: x * 1.00001 for name, x in model._weights.items()}
+    monkeypatch.setattr(type(model), "_weights", other)
+    assert formats_after(model, "keras") == {"model.keras": "5"}
