@@ -19,7 +19,7 @@ from lm.framework import cause_of, tf
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.inference.rescoring import stored
 from lm.runs import exported
-from lm.runs.folder import RunFolder
+from lm.runs.folder import RunFolder, Stored
 from lm.storage import sha256
 
 CHECK_ROWS, CHECK_STEPS = 8, 128
@@ -72,7 +72,9 @@ def _write_and_check(name: str, source: Source, draft: Path, folder: Path) -> di
     return {"path": str(folder / draft.name), "bytes": size, **check._asdict()}
 
 
-def export(config: Config, run: RunFolder, engine: CheckpointEngine, step: int) -> dict[str, Any]:
+def export(
+    config: Config, run: RunFolder, engine: CheckpointEngine, saved: Stored
+) -> dict[str, Any]:
     """`engine` is on the CPU. The export folder changes only once every format has passed its check."""
     tokenizer, token_map = run.tokenizer, None
     names = _chosen(config, engine)
@@ -94,8 +96,7 @@ def export(config: Config, run: RunFolder, engine: CheckpointEngine, step: int) 
     def add_tuned_weights(work: Path) -> None:
         earlier = folder / COUNTS
         is_same_text = not earlier.exists() or sha256(earlier) == sha256(work / COUNTS)
-        if tuned := stored.for_an_export(run.path, folder, is_same_text):
-            stored.warn_if_stale(tuned, step)
+        if tuned := stored.for_an_export(run.path, folder, saved, is_same_text):
             stored.save(work, tuned, is_export=True)
 
     def finish(work: Path) -> list[str]:
@@ -107,7 +108,7 @@ def export(config: Config, run: RunFolder, engine: CheckpointEngine, step: int) 
         }
         more = engine.exported_settings
         exported.describe(
-            work, config, run.corpus, shipped, step, engine.state_size, more, model, kept
+            work, config, run.corpus, shipped, saved, engine.state_size, more, model, kept
         )
         add_tuned_weights(work)
         check.files(work)

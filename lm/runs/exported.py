@@ -27,7 +27,7 @@ from lm.storage import PARTIAL, digest, read_versioned, seal_holds, sealed, sha2
 
 FORMAT = 4
 """Format 2 adds classifiers. 3 has a filter in place of the list of words, and see `upgraded`.
-4 adds the model's fingerprint, and a checksum of every format."""
+4 adds the model's fingerprint, and a checksum of its checkpoint and of every format."""
 MANIFEST = "export.json"
 ONNX, ONNX_INT8 = "model.onnx", "model-int8.onnx"
 MODEL_FILES = {
@@ -99,7 +99,7 @@ def describe(
     config: Config,
     corpus: Corpus,
     tokenizer: Tokenizer,
-    step: int,
+    saved: Stored,
     state_size: int,
     more_settings: Iterable[str],
     model: str,
@@ -111,7 +111,8 @@ def describe(
     corpus.counts.astype("<i8").tofile(work / COUNTS)
     names = (*TOKENIZER_FILES, COUNTS, *MODEL_FILES.values())
     manifest = {
-        "step": step,
+        "step": saved.step,
+        "checkpoint": saved.checksum,
         "model": model,
         "vocab_size": len(tokenizer),
         "state_size": state_size,
@@ -187,7 +188,8 @@ class ExportFolder:
         kinds = ["onnx_int8"] if config.use_int8 else ["onnx", "onnx_int8"]
         for kind in kinds:
             if (self.path / MODEL_FILES[kind]).exists():
-                return Stored(self.step, self._checked(MODEL_FILES[kind]))
+                path = self._checked(MODEL_FILES[kind])
+                return Stored(self.step, path, self._manifest.get("checkpoint"))
         raise UserError(
             f"{self.path} has no {MODEL_FILES[kinds[0]]}. Export again, with {kinds[0]} in --export.formats."
         )

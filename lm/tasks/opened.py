@@ -53,7 +53,7 @@ class OpenModel(ABC, Generic[E]):
         from lm.export.writing import export
 
         engine = self._from_checkpoint(self._weights, "/CPU:0")
-        return export(config, run, engine, self._stored.step)
+        return export(config, run, engine, self._stored)
 
     def loaded(self) -> Self:
         _ = self._engine

@@ -46,7 +46,7 @@ def test_a_secret_reaches_no_export_and_no_model_that_never_saw_it(
     assert not holding(SECRET, corpus.folder)
     assert not holding(SECRET, tuned("public", spoken_run, "other.txt"))
 
-    weights = stored.tuned_now(choice.MILD, tmp_path / "lm.arpa", 1)
+    weights = stored.tuned_now(choice.MILD, tmp_path / "lm.arpa", lm.load(private)._stored)
     stored.save(private, weights, is_export=False)
     command(*EXPORT, f"--logdir={private}", f"--score.ngram={tmp_path / 'lm.arpa'}")
     assert not holding(SECRET, private / "export") + holding(str(tmp_path), private / "export")

@@ -217,22 +217,35 @@ def test_tuning_that_cannot_be_trusted_or_kept_fails_and_leaves_the_weights(
     assert stored.read(tmp_path / "export") == before
 
 
-def test_an_export_keeps_the_weights_tuned_last_with_their_own_step(trained, command):
-    def exported():
-        done = command(f"--logdir={trained}", "--mode=export", "--export.formats=savedmodel")
-        tuned = stored.read(trained / "export")
-        return tuned.weights.lm_weight, tuned.step, "tuned for the model of step 100" in done.err
+def test_only_weights_that_were_tuned_for_the_model_are_used_and_exported(trained, command):
+    model = lm.load(trained)
+    own, records = model._stored, [{"id": 0, "text": "w1", "acoustic_score": 0}]
 
-    def tune(folder, weight, step):
-        tuned = stored.tuned_now(choice.MILD._replace(lm_weight=weight), None, step)
+    def exported():
+        command(f"--logdir={trained}", "--mode=export", "--export.formats=savedmodel")
+        tuned = stored.read(trained / "export")
+        return tuned and tuned.weights.lm_weight
+
+    def tune(folder, weight, saved):
+        tuned = stored.tuned_now(choice.MILD._replace(lm_weight=weight), None, saved)
         stored.save(folder, tuned, folder != trained)
 
-    tune(trained, 0.1, 100)
-    assert exported() == (0.1, 100, True)
-    tune(trained / "export", 0.7, 200)
-    assert exported() == (0.7, 200, False)
-    tune(trained, 0.3, 200)
-    assert stored.for_an_export(trained, trained / "export", True).weights.lm_weight == 0.3
+    for saved, expected in [
+        (own, 0.1),
+        (own._replace(checksum=None), 0.1),
+        (own._replace(checksum=None, step=100), choice.MILD.lm_weight),
+        (own._replace(checksum="of the same step, trained again"), choice.MILD.lm_weight),
+    ]:
+        tune(trained, 0.1, saved)
+        assert model.rescore(records).weights["lm_weight"] == expected
+    assert exported() is None
+    tune(trained, 0.1, own)
+    tune(trained / "export", 0.7, own)
+    assert exported() == 0.7
+    tune(trained, 0.3, own)
+    assert stored.for_an_export(trained, trained / "export", own, True).weights.lm_weight == 0.3
+    tune(trained / "export", 0.7, own._replace(checksum="of another run"))
+    assert stored.for_an_export(trained, trained / "export", own, True).weights.lm_weight == 0.3
 
 
 def test_the_bigram_discount_is_the_models_own_after_one_token(_trained, monkeypatch):

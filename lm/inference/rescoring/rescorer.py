@@ -14,6 +14,7 @@ from lm.inference.rescoring.ngram import Ngram
 from lm.inference.rescoring.references import read_references
 from lm.inference.scoring import LineScorer
 from lm.runs.exported import ModelFolder
+from lm.runs.folder import Stored
 from lm.storage import explain
 
 
@@ -69,15 +70,14 @@ class Rescorer:
         if tune and self.errors:
             self.errors.check_hope(str(references))
 
-    def __call__(self, folder: ModelFolder, scorer: LineScorer, step: int) -> Rescored:
+    def __call__(self, folder: ModelFolder, scorer: LineScorer, model: Stored) -> Rescored:
         tokenizer, tune, errors, given = (
             scorer.tokenizer,
             self.tune,
             self.errors,
             _given(self.config),
         )
-        if kept := None if tune else stored.read(folder.path):
-            stored.warn_if_stale(kept, step)
+        kept = None if tune else stored.for_model(folder.path, model)
         weights, ngram = weights_for(self.config, kept, folder.path)
         knows_words = tokenizer.kind == "word" or tokenizer.word_list or tokenizer.word_filter
         if not knows_words and (tune or weights.unknown_penalty):
@@ -104,7 +104,7 @@ class Rescorer:
         say(", ".join(f"score.{name}={value:g}" for name, value in weights._asdict().items()))
         if tune:
             try:
-                stored.save(folder.path, stored.tuned_now(weights, ngram, step), folder.is_export)
+                stored.save(folder.path, stored.tuned_now(weights, ngram, model), folder.is_export)
             except OSError as error:
                 raise UserError(
                     f"The tuned weights could not be kept: {explain(error)} They are above, to give as flags."

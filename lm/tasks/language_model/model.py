@@ -243,7 +243,7 @@ class LanguageModel(OpenModel[Engine]):
         from lm.inference.rescoring.rescorer import Rescorer
 
         rescorer = Rescorer(self._with("score", settings), lists, references, tune)
-        return rescorer(self.folder, self._scorer, self._stored.step)
+        return rescorer(self.folder, self._scorer, self._stored)
 
     def _weights_of_a_search(self, given: Mapping[str, float]) -> Weights:
         """Not those that were tuned on lists: a recogniser that writes lists has its own language model."""
