@@ -46,8 +46,6 @@ def leave(config: Config) -> None:
 
 class Horovod(Replicas):
     name = "Horovod"
-    sums_in_turn = False
-    """Its coordinator orders them, and each that waited for the last would miss a cycle."""
 
     def __init__(self, config: Config) -> None:
         try:
@@ -76,8 +74,12 @@ class Horovod(Replicas):
         # Gloo's own limit is 30 seconds. Ours comes first, with a clearer message.
         margin = 0 if self.is_elastic else 30
         env["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(math.ceil(config.cluster.timeout) + margin)
-        # What Horovod fuses depends on timing, and so would the order of additions.
-        env["HOROVOD_FUSION_THRESHOLD"] = "0"
+        # Its coordinator orders the sums, and each that waited for the last would miss a cycle. But
+        # what it fuses depends on timing, and so would the order of additions. With fusion off it
+        # crashes when it starts a second time, so an elastic job gives it one sum at a time.
+        self.sums_in_turn = self.is_elastic
+        if not self.is_elastic:
+            env["HOROVOD_FUSION_THRESHOLD"] = "0"
         env.setdefault("HOROVOD_LOG_LEVEL", "fatal")
         if config.device == "cpu" or not tf.config.list_physical_devices("GPU"):
             # Horovod polls each millisecond, which takes an eighth of a core that has work to do.

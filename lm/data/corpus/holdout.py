@@ -124,7 +124,7 @@ def _index(held: Pieces) -> HeldOut:
 def _affordable(lines: list[Piece], copies: Sequence[float]) -> list[Piece]:
     """Those without copies. If they are the lesser part, others follow while there is room: each takes
     its copies out of training, and they count toward the split's size."""
-    room = sum(len(line.content) for line, size in zip(lines, copies, strict=True) if size)
+    room: float = sum(len(line.content) for line, size in zip(lines, copies, strict=True) if size)
     if 2 * room <= sum(len(line.content) for line in lines):
         room = 0
     chosen = []

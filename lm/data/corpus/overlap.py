@@ -140,7 +140,7 @@ class HeldOut:
         starts = self._starts[shares > 0]
         in_passages = np.bincount(lines.at(self._starts + WINDOW // 2), shares, len(lines.keys))
         at_least = lines.sizes * lines.touching(starts, PERIOD)
-        return np.maximum.reduce([in_passages, at_least, self._of_whole_lines()])
+        return np.max([in_passages, at_least, self._of_whole_lines()], 0).astype(np.float64)
 
     def copied_bytes(self) -> NDArray[np.float64]:
         """For each line, how many of its own bytes have a copy."""
