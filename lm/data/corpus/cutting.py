@@ -13,7 +13,7 @@ from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed
 
 LONGEST_WORD, MOST_WORDS = 40, 2_000_000
 UNSPACED_BYTES_A_WORD = 40
-BYTES_AT_ONCE, THREADS = 1 << 23, 2
+BYTES_AT_ONCE, THREADS = 1 << 24, 2
 """Python sees only the distinct words of so much text, and the more text, the smaller their share."""
 
 

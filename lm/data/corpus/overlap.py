@@ -22,6 +22,7 @@ WINDOW = 64
 HELD_STRIDE, TRAIN_STRIDE = 3, 8
 PERIOD = HELD_STRIDE * TRAIN_STRIDE
 """In a copy, the two texts' windows coincide this often. So any of WINDOW + PERIOD bytes is found."""
+FILTERS = 3
 LONGEST_LINE = 4096
 """A longer one counts as several."""
 MOST_COMPARED_BYTES = 1 << 23
@@ -105,15 +106,28 @@ class HeldOut:
         self._hashes, self._numbers = np.unique(hashes[usable], return_inverse=True)
         self._window_copies = np.zeros(len(self._hashes))
         """Each window's share of the bytes of the lines that hold its copies."""
-        self._shift = np.uint64(64 - (16 * len(self._hashes) + 1).bit_length())
-        self._filter = np.zeros(1 << (64 - int(self._shift)), bool)
-        self._filter[self._hashes >> self._shift] = True
+        # A Bloom filter spares the search for nearly all windows.
+        self._shift = np.uint64(64 - (8 * len(self._hashes) + 1).bit_length())
+        self._filters = np.zeros((FILTERS, 1 << (64 - int(self._shift))), bool)
+        hashes = self._hashes
+        for marks in self._filters:
+            marks[hashes >> self._shift] = True
+            hashes = hashes * _ODD
+
+    def _candidates(self, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """The indices of those that may be in the index."""
+        places = np.arange(len(hashes))
+        for marks in self._filters:
+            passed = np.flatnonzero(marks.take((hashes >> self._shift).view(np.int64)))
+            places = places[passed]
+            hashes = hashes[passed] * _ODD
+        return places
 
     def find(self, block: bytes) -> NDArray[np.bool_] | None:
         """Which of `lines_of(block)` hold a copy, if any does."""
         keys = normalised(block).split(b"\n")
         hashes = _hashes(b"".join(keys))
-        places = np.flatnonzero(self._filter[(hashes >> self._shift).view(np.int64)])
+        places = self._candidates(hashes)
         numbers = np.searchsorted(self._hashes, hashes[places]).clip(max=len(self._hashes) - 1)
         equal = self._hashes[numbers] == hashes[places]
         if not equal.any() and self._line_copies.keys().isdisjoint(keys):

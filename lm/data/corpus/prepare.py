@@ -75,7 +75,7 @@ def _plain(
     text, sample = texts.blocks("train"), texts.blocks("train")
     trained = vocabulary.Training([text], [1], sample, config, tokenizer, work)
     writer = Writer(folder, trained.tokenizer, seen_once=trained.seen_once)
-    writer.add("train", trained.ids(0))
+    writer.add("train", trained.ids(0), trained.counts())
     writer.sizes["train"] = trained.sizes[0]
     for split in texts.splits[1:]:
         writer.add(split, (cutter := Cutter(trained.tokenizer))(texts.blocks(split)))

@@ -345,14 +345,17 @@ class Writer:
         self.sources: Sequence[Ingredient] = ()
         self._seen_once = seen_once
 
-    def add(self, split: str, chunks: Iterable[Ids]) -> None:
+    def add(self, split: str, chunks: Iterable[Ids], counts: Ids | None = None) -> None:
+        """The training split's ids are counted here, unless their `counts` are given."""
+        if counts is not None:
+            self.counts += counts
         checksum = hashlib.sha256()
         with (self.folder / f"{split}.bin").open("wb") as out:
             for chunk in chunks:
                 stored = chunk.astype(ID_TYPE).data
                 out.write(stored)
                 checksum.update(stored)
-                if split == "train":
+                if split == "train" and counts is None:
                     self.counts += np.bincount(chunk, minlength=len(self.counts))
         self.checksums[split] = checksum.hexdigest()
 

@@ -114,6 +114,8 @@ class Training:
                     out.write(ids.data)
             self.sizes.append(self._cutter.size)
         self.seen_once: int | None = None
+        self._totals = np.zeros(0)
+        """How often each provisional id is in the texts."""
         tokens = tokenizer.tokens if tokenizer else self._tokens(config.tokenizer, shares)
         self.tokenizer = dataclasses.replace(
             self._draft, tokens=tokens, word_list=self._cutter.word_list()
@@ -122,6 +124,12 @@ class Training:
 
     def ids(self, source: int) -> Iterator[Ids]:
         return (x if self._final is None else self._final[x] for x in self._chunks(source))
+
+    def counts(self) -> Ids | None:
+        """Of each id in all the texts, if choosing the vocabulary has counted them."""
+        if self._final is None:
+            return None
+        return np.bincount(self._final, self._totals, len(self.tokenizer)).astype(np.int64)
 
     def _numbered(self, tokens: list[str]) -> Ids:
         before = len(self._seen)
@@ -162,6 +170,7 @@ class Training:
                 own += np.bincount(chunk, minlength=len(own))
             totals += own
             weighed += own * (share / own.sum() if len(shares) > 1 else 1)
+        self._totals = totals
         counts = dict(zip(self._seen, weighed.tolist(), strict=True))
         given = self._draft.tokens
         often = itertools.compress(self._seen, (totals >= settings.min_count).tolist())

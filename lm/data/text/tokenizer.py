@@ -30,7 +30,12 @@ Ids = NDArray[np.integer]
 
 def composed(text: str) -> str:
     """Some systems save an accent apart from its letter. It is the same word either way."""
-    return unicodedata.normalize("NFC", text)
+    if text.isascii():
+        return text
+    # One doubtful character takes the whole of a string down the slow path.
+    lines = text.split("\n")
+    normal = [unicodedata.normalize("NFC", line) for line in lines]
+    return text if normal == lines else "\n".join(normal)
 
 
 @dataclass(frozen=True)
