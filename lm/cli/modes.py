@@ -13,10 +13,9 @@ from lm.cli.arguments import Flags
 from lm.cli.notes import say_what_is_idle
 from lm.config import Config, files
 from lm.console import say
-from lm.data.corpus import reading
-from lm.data.corpus.files import File
 from lm.errors import EXIT_STOPPED, UserError
 from lm.inference import inputs
+from lm.inference.completion.blocking import read_block_list
 from lm.json_lines import to_json
 from lm.openseq2seq import run as old_run
 from lm.tasks.language_model.model import LanguageModel
@@ -115,10 +114,8 @@ def _score(flags: Flags, model: LanguageModel) -> None:
 
 
 def _complete(flags: Flags, model: LanguageModel) -> None:
-    config, block = model.config, tuple[str, ...]()
-    if config.complete.block:
-        file = File.on_disk(Path(config.complete.block).expanduser(), config.complete.block)
-        block = tuple("".join(reading.read_as_it_is(file, config.encoding)).split())
+    config = model.config
+    block = read_block_list(config.complete.block, config.encoding)
     has_prompt = flags.prompt is not None and not flags.input
     texts = [str(flags.prompt)] if has_prompt else inputs.items(flags.input, config)
     for text in texts:
