@@ -36,6 +36,8 @@ class File:
     """It is text that was read already, and has no form left to find."""
     has_blank_rows: bool = False
     """A table's empty rows count, and all its columns, as each row is to have its result."""
+    is_pipe: bool = False
+    """Its writer may wait for an answer, so a read takes what has come, and waits for no more."""
 
     @staticmethod
     def at(filesystem: "AbstractFileSystem", path: str, name: str) -> "File":
@@ -54,6 +56,9 @@ class File:
         return not self.path
 
     def open(self) -> IO[bytes]:
+        if self.is_pipe:
+            source = sys.stdin.fileno() if self.is_stdin else self.path
+            return open(source, "rb", buffering=0, closefd=not self.is_stdin)
         if self.is_stdin:
             return sys.stdin.buffer
         assert self.filesystem, "A file on the web is downloaded first."

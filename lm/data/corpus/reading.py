@@ -4,6 +4,7 @@ A block ends at a line's end. Only a line longer than a block is cut, and then b
 has one. Line ends are always "\\n", and the last line has one.
 """
 
+import codecs
 import io
 import itertools
 import json
@@ -29,12 +30,27 @@ Record = tuple[str, dict[str, Any]]
 """A row's place, for messages, and its fields."""
 
 
-def decoded(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+def _as_it_comes(stream: Any, encoding: str) -> Iterator[str]:
+    """All that has come, as soon as a line ends in it. `TextIOWrapper.read` would wait for more."""
+    characters = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    held = ""
+    while data := stream.read1(BLOCK):
+        held += decoder.decode(data)
+        if "\n" in held or len(held) >= BLOCK:
+            yield held
+            held = ""
+    if held := held + decoder.decode(b"", final=True):
+        yield held
+
+
+def decoded(stream: IO[bytes], name: str, encoding: str, is_pipe: bool = False) -> Iterator[str]:
     """Pieces of the stream's text, cut anywhere, without its byte-order mark."""
     text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+    pieces = _as_it_comes(stream, encoding) if is_pipe else iter(lambda: text.read(BLOCK), "")
     line, mark = 1, "\ufeff"
     try:
-        while piece := text.read(BLOCK):
+        for piece in pieces:
             if "\0" in piece or not (piece.isascii() or _encodes(piece)):
                 start = next(UNDECODED.finditer(piece)).start()
                 line += piece.count("\n", 0, start)
@@ -204,7 +220,7 @@ def read_content(file: File, encoding: str, fields: Sequence[str]) -> Iterator[R
         if suffix in tables.DELIMITERS:
             yield from _from_table(file, encoding, fields, suffix)
             return
-        pieces = decoded(stream, file.name, encoding)
+        pieces = decoded(stream, file.name, encoding, file.is_pipe)
         first = next(pieces, "")
         pieces = itertools.chain([first], pieces)
         # JSON Lines are often saved as .txt, and would make a model of braces and quotes.
