@@ -6,20 +6,21 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from lm.errors import UserError
-from lm.inference.alphabet import Alphabet
-from lm.inference.look_ahead import LookAhead
+from lm.inference.alphabet import Alphabet, spelt
+from lm.inference.frames import Frames, probabilities
+from lm.inference.look_ahead import MOST_LETTERS, LookAhead
 from lm.inference.rescoring.choice import Features, Weights
 from lm.inference.rescoring.lists import Hypothesis
 from lm.inference.side_by_side import side_by_side
-from lm.inference.word_by_word import History, Request, WordByWord
+from lm.inference.word_by_word import History, Request, WordByWord, unrolled
 
 MARGIN = 5.0
 """Once a search has outgrown its beam, it also drops what is this many nats behind the best. On
@@ -29,10 +30,20 @@ MOST_BEAM = 100_000
 WORD_END, TUNING_ROUNDS = 1, 5
 CONTEXT_LEAVES = 0.6
 """Of a word's cost by frequency alone, a little less than what the model will charge."""
-Prefix = tuple[History, str, str, int]
+
+
+@dataclass(eq=False, slots=True)
+class Context:
+    """Finished words. It refers to longer ones only, so it is freed once no beam can come to it."""
+
+    history: History
+    total: float
+    longer: dict[str, "Context"] = field(default_factory=dict)
+
+
+Prefix = tuple[Context, str, str, int]
 """The finished words; one more, if the model has not yet been asked about it; the unfinished one; and
 the last label."""
-Longer = dict[tuple[History, str], History]
 Beams = dict[Prefix, tuple[float, float, float]]
 """The chances that its frames so far end in a blank and that they do not, and its share of the best total."""
 
@@ -54,11 +65,11 @@ class Decoder:
     weights: Weights
     beam: int
 
-    def __call__(self, utterances: Iterable[ArrayLike]) -> list[Endings]:
+    def __call__(self, utterances: Iterable[Frames]) -> list[Endings]:
         if not (isinstance(self.beam, int | np.integer) and 0 < self.beam <= MOST_BEAM):
             raise UserError(f"beam must be a whole number from 1 to {MOST_BEAM:,}.")
         guess = functools.lru_cache(1 << 17)(self._guess)
-        searches = (self._search(self.alphabet.chances(each), guess) for each in utterances)
+        searches = (self._search(self.alphabet.merged(probabilities(x)), guess) for x in utterances)
         results = dict(side_by_side(searches, self.words.extended, SIDE_BY_SIDE))
         return [results[number] for number in sorted(results)]
 
@@ -66,21 +77,17 @@ class Decoder:
         """At what a word that begins so will add to the total. It steers only the pruning."""
         if not letters:
             return 0.0
-        rarity, doubt = self.look_ahead(letters)
+        rarity, doubt = self.look_ahead(spelt(letters))
         return self.weights.total(Weights(-CONTEXT_LEAVES * rarity, 1, -doubt, 0, 0, rarity))
 
     def _following(
-        self,
-        beams: Beams,
-        labels: list[tuple[int, float]],
-        floor: float,
-        longer: Longer,
+        self, beams: Beams, labels: list[tuple[int, float]], floor: float
     ) -> dict[Prefix, list[float]]:
         """After one more frame, whose `labels` come with their chances, the likeliest first."""
         texts, ends_a_word = self.alphabet.texts, self.alphabet.ends_a_word
         following: defaultdict[Prefix, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for prefix, (in_blank, in_label, share) in beams.items():
-            history, _, partial, last = prefix
+            context, _, partial, last = prefix
             for label, p in labels:
                 if share * p < floor:
                     break
@@ -93,24 +100,24 @@ class Decoder:
                     if not (chance := in_blank * p):
                         continue
                 if not (partial and ends_a_word[label]):
-                    following[history, "", partial + texts[label], label][1] += chance
-                elif known := longer.get((history, partial)):
+                    following[context, "", partial + texts[label], label][1] += chance
+                elif known := context.longer.get(partial):
                     following[known, "", texts[label], label][1] += chance
                 else:
-                    following[history, partial, texts[label], label][1] += chance
+                    following[context, partial, texts[label], label][1] += chance
         return following
 
     def _search(
         self, frames: NDArray[np.float64], guess: Callable[[str], float]
     ) -> Generator[list[Request], list[History], Endings]:
         """It yields whenever it needs words scored, which is only once they are in the beam."""
-        beams: Beams = {(self.words.start, "", "", WORD_END): (1.0, 0.0, 1.0)}
-        longer: Longer = {}
-        totals, scale, floor, is_silent = {self.words.start: 0.0}, 0.0, 0.0, False
+        beams: Beams = {(Context(self.words.start, 0.0), "", "", WORD_END): (1.0, 0.0, 1.0)}
+        scale = floor = 0.0
+        is_silent = False
 
         def ranked(chances: dict[Prefix, list[float]]) -> list[tuple[float, Prefix]]:
             scores = [
-                (math.log(a + b) + totals[x[0]] + guess(x[1]) + guess(x[2]), x)
+                (math.log(a + b) + x[0].total + guess(x[1]) + guess(x[2][:MOST_LETTERS]), x)
                 for x, (a, b) in chances.items()
                 if a or b
             ]
@@ -123,15 +130,17 @@ class Decoder:
             if is_silent and was_silent:
                 continue
             labels = zip(likely.tolist(), (frame[likely] / peak).tolist(), strict=True)
-            following = self._following(beams, sorted(labels, key=lambda x: -x[1]), floor, longer)
+            following = self._following(beams, sorted(labels, key=lambda x: -x[1]), floor)
             if len(scores := ranked(following)) > self.beam or floor:
                 floor, least = math.exp(-MARGIN), scores[0][0] - MARGIN
                 scores = [each for each in scores[: self.beam] if each[0] > least]
             if new := list(dict.fromkeys(x[:2] for _, x in scores if x[1])):
-                histories = yield [(*x, False) for x in new]
-                longer.update(zip(new, histories, strict=True))
-                totals.update((x, self.weights.total(x.terms)) for x in histories)
-                following = {(longer.get(x[:2], x[0]), "", *x[2:]): following[x] for _, x in scores}
+                histories = yield [(context.history, spelt(word), False) for context, word in new]
+                for (context, word), history in zip(new, histories, strict=True):
+                    context.longer[word] = Context(history, self.weights.total(history.terms))
+                following = {
+                    (x[0].longer.get(x[1], x[0]), "", *x[2:]): following[x] for _, x in scores
+                }
                 scores = ranked(following)
             top, unit, beams = scores[0][0], sum(following[scores[0][1]]), {}
             for score, x in scores:
@@ -141,10 +150,11 @@ class Decoder:
 
         chances: defaultdict[str, float] = defaultdict(float)
         lasts: dict[str, Request] = {}
-        for (history, _, partial, _), (in_blank, in_label, _) in beams.items():
-            text = self.alphabet.gap.join(filter(None, (*history.words, partial)))
+        for (context, _, partial, _), (in_blank, in_label, _) in beams.items():
+            word = spelt(partial)
+            text = self.alphabet.gap.join(filter(None, (*unrolled(context.history.words), word)))
             chances[text] += in_blank + in_label
-            lasts[text] = history, partial, True
+            lasts[text] = context.history, word, True
         histories = yield list(lasts.values())
         found = {
             text: Ending(scale + math.log(chances[text]), x.terms)
@@ -157,14 +167,24 @@ class Decoder:
         )
 
     def tuned(
-        self, utterances: Sequence[ArrayLike], references: Sequence[str], fixed: Collection[str]
+        self, utterances: Sequence[Frames], references: Sequence[str], fixed: Collection[str]
     ) -> Weights:
         """Decode, tune on all the texts found so far, and decode again: other weights find other texts.
         Gives those whose own search made the fewest errors."""
         from lm.inference.rescoring import error_rates, tuning
 
-        if len(references) != len(utterances) or isinstance(references, str):
-            raise UserError("Give a list of utterances, and a reference for each.")
+        is_a_list = isinstance(references, Collection) and not isinstance(
+            references, str | Mapping | Set
+        )
+        if not (is_a_list and all(isinstance(x, str) for x in references)):
+            raise UserError(
+                "references must be a list of strings: what was said in each utterance."
+            )
+        if not utterances or len(references) != len(utterances):
+            raise UserError(
+                "Give one or more utterances, and a reference for each. There are "
+                f"{len(utterances)} utterances and {len(references)} references."
+            )
         weights, found, tried = (
             self.weights,
             [Endings() for _ in utterances],

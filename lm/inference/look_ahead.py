@@ -16,6 +16,8 @@ from lm.data.text.pieces import SPACE_MARK
 from lm.data.text.tokenizer import UNK, Tokenizer
 
 LONGEST = 30
+MOST_LETTERS = 4 * LONGEST
+"""Those of a word after these change no guess."""
 
 
 class Guess(NamedTuple):
@@ -52,6 +54,6 @@ class LookAhead:
 
     def __call__(self, letters: str) -> tuple[float, float]:
         """The word's rarity, and how likely it is to be an unseen one."""
-        rarity, last, breaks = self._guess(letters.lower()[: 4 * LONGEST])
+        rarity, last, breaks = self._guess(letters.lower()[:MOST_LETTERS])
         doubt = 0 if self._kind == "char" else min(1, breaks / 2)
         return rarity + self._rarities.get(last, self._of_unknown), doubt

@@ -4,6 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,23 @@ FOR_A_SEARCH = {
     "frequency_discount": 0.0,
 }
 """Untuned. Without a high penalty, a search would run words together into one unknown."""
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Chain(Generic[T]):
+    """A sequence that shares its beginning with others, so that making it longer copies nothing."""
+
+    before: "Chain[T] | None"
+    last: tuple[T, ...]
+
+
+def unrolled(chain: Chain[T] | None) -> tuple[T, ...]:
+    parts = []
+    while chain:
+        parts.append(chain.last)
+        chain = chain.before
+    return tuple(x for part in reversed(parts) for x in part)
 
 
 @dataclass(eq=False, slots=True)
@@ -40,8 +58,8 @@ class Node:
 class History:
     """The words so far. Decoders keep these, so they never change."""
 
-    words: tuple[str, ...]
-    ids: tuple[int, ...]
+    words: Chain[str] | None
+    ids: Chain[int] | None
     node: Node
     unseen_words: int = 0
     terms: Weights = NOTHING
@@ -69,7 +87,7 @@ class WordByWord:
         self._kept: deque[Node] = deque()
         self._most_kept = max(1, CACHED_LOGITS // len(tokenizer))
         self.start = History(
-            (), (), Node(np.zeros(engine.state_size, np.float32), tokenizer.eos, 0.0)
+            None, None, Node(np.zeros(engine.state_size, np.float32), tokenizer.eos, 0.0)
         )
 
     def _ids_and_unseen(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], int]:
@@ -77,38 +95,42 @@ class WordByWord:
         ids = self.tokenizer.lookup(self.tokenizer.cut(text))
         return tuple(ids.tolist()), self.tokenizer.unseen_words(text, ids)
 
-    def _with_word(self, history: History, word: str) -> tuple[tuple[int, ...], int]:
-        """A word can change how those before it are rewritten or cut. Mostly the last one shows that."""
+    def _with_word(self, history: History, word: str) -> tuple[History, tuple[int, ...], int]:
+        """A history that the longer text's ids begin with, the rest of them, and its unseen words.
+
+        A word can change how those before it are rewritten or cut. Mostly the last one shows that.
+        """
         if not word:
-            return history.ids, history.unseen_words
+            return history, (), history.unseen_words
         if not self.tokenizer.replacements:
-            last = history.words[-1:]
+            last = history.words.last if history.words else ()
             (before, old), (after, new) = self._cut(last), self._cut((*last, word))
             if (before or not last) and after[: len(before)] == before:
-                return history.ids + after[len(before) :], history.unseen_words + new - old
-        return self._cut((*history.words, word))
+                return history, after[len(before) :], history.unseen_words + new - old
+        ids, unseen = self._ids_and_unseen((*unrolled(history.words), word))
+        so_far = unrolled(history.ids)
+        if ids[: len(so_far)] == so_far:
+            return history, ids[len(so_far) :], unseen
+        return self.start, ids, unseen
 
     def extended(self, requests: Sequence[Request]) -> list[History]:
         texts, nodes, rests = [], [], []
         for history, word, ends in requests:
-            ids, unseen = self._with_word(history, word)
-            ids += (self.tokenizer.eos,) * ends
-            known = history if ids[: len(history.ids)] == history.ids else self.start
-            rarity = known.terms.frequency_discount + sum(
-                self._rarities[x] for x in ids[len(known.ids) :]
-            )
-            texts.append((history.words + (word,) * bool(word), ids, unseen, rarity))
+            known, rest, unseen = self._with_word(history, word)
+            rest += (self.tokenizer.eos,) * ends
+            rarity = known.terms.frequency_discount + sum(self._rarities[x] for x in rest)
+            words = Chain(history.words, (word,)) if word else history.words
+            length = history.terms.length_bonus + bool(word)
+            texts.append((words, Chain(known.ids, rest), length, unseen, rarity))
             nodes.append(known.node)
-            rests.append(ids[len(known.ids) :])
+            rests.append(rest)
         for place in range(max(map(len, rests), default=0)):
             self._advance(
                 nodes, {i: rest[place] for i, rest in enumerate(rests) if place < len(rest)}
             )
         return [
-            History(
-                words, ids, node, unseen, Weights(node.log_prob, len(words), -unseen, 0, 0, rarity)
-            )
-            for (words, ids, unseen, rarity), node in zip(texts, nodes, strict=True)
+            History(words, ids, node, unseen, Weights(node.log_prob, length, -unseen, 0, 0, rarity))
+            for (words, ids, length, unseen, rarity), node in zip(texts, nodes, strict=True)
         ]
 
     def _advance(self, nodes: list[Node], tokens: dict[int, int]) -> None:

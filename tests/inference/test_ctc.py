@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import tracemalloc
 import wave
 from collections import defaultdict
 from pathlib import Path
@@ -48,7 +49,7 @@ def assert_exhaustive(model, labels, seeds):
         log_probs = noise(seed, 5, len(labels))
         expected, decoder = (
             exhaustive(model, log_probs, labels),
-            model._decoder(labels, 5000, WEIGHTS),
+            model._decoder([log_probs], labels, None, 5000, WEIGHTS),
         )
         (found,) = decoder([log_probs])
         totals = {
@@ -175,3 +176,16 @@ def test_a_narrow_beam_does_not_put_off_paying_for_a_word(tmp_path):
     gap = (" ", "")
     x = spoken([*"said", gap, *"and", gap, *"went", gap, *"and", gap, *"said"], labels, doubt=0.5)
     assert model.decode_ctc(x, labels, 1, lm_weight=1, length_bonus=2) == "said and went and said"
+
+
+def test_memory_is_linear_in_the_length(model):
+    labels, peaks = [*LABELS, "1"], []
+    model.decode_ctc(spoken("w1 w0", labels, 1), labels)
+    for words in (60, 600):
+        x = spoken(["w", "013", " "] * words, labels, doubt=1)
+        tracemalloc.start()
+        text = model.decode_ctc(x, labels, 4)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert len(text.split()) == words
+    assert peaks[1] < 12 * peaks[0]

@@ -18,13 +18,14 @@ from lm.data.corpus import reading
 from lm.errors import UserError
 from lm.framework import tf
 from lm.inference import inputs, records, score_formats
-from lm.inference.alphabet import Alphabet
+from lm.inference.alphabet import Alphabet, Labels
 from lm.inference.completion import keystrokes
 from lm.inference.completion.completer import Completer
 from lm.inference.completion.words import Completion
 from lm.inference.ctc import Decoder
 from lm.inference.engine import Engine
 from lm.inference.for_pyctcdecode import PyctcdecodeScorer
+from lm.inference.frames import Frames, utterances_of
 from lm.inference.generation import Writer
 from lm.inference.look_ahead import LookAhead
 from lm.inference.records import Result
@@ -254,37 +255,55 @@ class LanguageModel(OpenModel[Engine]):
         checked = self._with("score", FOR_A_SEARCH | dict(given)).score
         return Weights(graph_weight=0, **checked.model_dump(include=set(FOR_A_SEARCH)))
 
-    def _decoder(self, labels: Sequence[str], beam: int, weights: Mapping[str, float]) -> Decoder:
-        alphabet = Alphabet(labels)
+    def _decoder(
+        self,
+        utterances: Sequence[Frames],
+        labels: Labels,
+        blank: int | str | None,
+        beam: int,
+        weights: Mapping[str, float],
+    ) -> Decoder:
+        alphabet = Alphabet(labels, utterances[0].shape[1] if utterances else None, blank)
         words = WordByWord(
-            self._tokenizer, self._engine, self.folder.counts, alphabet.texts, alphabet.gap
+            self._tokenizer, self._engine, self.folder.counts, alphabet.letters, alphabet.gap
         )
         return Decoder(alphabet, words, self._look_ahead, self._weights_of_a_search(weights), beam)
 
     def decode_ctc(
-        self, log_probs: Any, labels: Sequence[str], beam: int = BEAM, **weights: float
+        self,
+        log_probs: Any,
+        labels: Labels,
+        beam: int = BEAM,
+        *,
+        lengths: ArrayLike | None = None,
+        blank: int | str | None = None,
+        **weights: float,
     ) -> Any:
-        """The best text for a CTC model's `[frames, labels]`, or a list of them for a list.
+        """The best text for a CTC model's `[frames, labels]`, or a list of them for a list or a batch.
 
-        Among the `labels`, "" is the blank, and " " or "|" ends a word.
+        Logits and probabilities will do too. `lengths` are the utterances' frames before padding.
+        `blank` is the blank's column or label, for `labels` that leave it in doubt.
         """
-        is_one = getattr(log_probs, "ndim", 0) == 2 or (
-            len(log_probs) and np.ndim(log_probs[0]) < 2
-        )
-        found = self._decoder(labels, beam, weights)([log_probs] if is_one else log_probs)
+        utterances, is_one = utterances_of(log_probs, lengths)
+        found = self._decoder(utterances, labels, blank, beam, weights)(utterances)
         texts = [next(iter(each)) for each in found]
         return texts[0] if is_one else texts
 
     def tune_ctc(
         self,
-        log_probs: Sequence[Any],
-        labels: Sequence[str],
+        log_probs: Any,
+        labels: Labels,
         references: Sequence[str],
         beam: int = BEAM,
+        *,
+        lengths: ArrayLike | None = None,
+        blank: int | str | None = None,
         **fixed: float,
     ) -> dict[str, float]:
         """The weights with which `decode_ctc` makes the fewest errors on these utterances."""
-        weights = self._decoder(labels, beam, fixed).tuned(log_probs, references, fixed)._asdict()
+        utterances, _ = utterances_of(log_probs, lengths)
+        decoder = self._decoder(utterances, labels, blank, beam, fixed)
+        weights = decoder.tuned(utterances, references, fixed)._asdict()
         return {name: weights[name] for name in FOR_A_SEARCH}
 
     def for_pyctcdecode(self, **weights: float) -> PyctcdecodeScorer:
