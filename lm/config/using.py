@@ -70,7 +70,7 @@ class Complete(Group):
     k: Annotated[Suggestions, Is.COMMON] = 3
     """Words to suggest"""
     block: Annotated[str | None, Is.OWN] = None
-    """A file of words that are never suggested"""
+    """A file with a word or a phrase on each line, which is never suggested"""
 
 
 class Score(Group):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.inference.completion import completer, tree
+from lm.inference.completion import blocking, completer, tree
 from tests.text.test_pieces_and_words import KINDS, Bigrams, corpus_of, model_of, sentences
 
 FEW_LETTERS = ["a", "ab", "abba", "b", "ba", "bab", "a'b", "b-a", "ab,", "bé", "(ba)"]
@@ -100,6 +100,63 @@ def test_every_tokenizer_and_a_blocked_word_never_appears(kind, tmp_path):
     found = words("the Q", k=9, block=["queen"]) + words("the x", k=9, block="RAY")
     assert not {"Queen", "QUEEN", "x-ray"} & set(found)
     assert words("the " + "a" * 99) == [] and all(x.startswith("zq") for x in words("the zq"))
+
+
+def words_after(model, text, k=3, block=()):
+    return [x.word for x in model.complete(text, k, block)]
+
+
+@pytest.fixture(scope="module", params=["word", "char", "sentencepiece"])
+def chat(request, tmp_path_factory):
+    text = "un b'x\ngo to z\nok 👨\u200d🍳\nso \u3164 \u200d\nم\u200cی\n" * 99
+    return model_of(corpus_of(text, tmp_path_factory.mktemp("chat"), kind=request.param))
+
+
+def test_a_word_is_blocked_beside_an_apostrophe(chat):
+    assert words_after(chat, "un b")[0] == "b'x"
+    for entry in ("x", "B", "b’x", '"x",', "\u200bx\u00a0"):
+        assert "b'x" not in words_after(chat, "un b", block=[entry])
+    assert words_after(chat, "un b", block=["x$$", "bx"])[0] == "b'x"
+    assert blocking.is_blocked("l’X-ray's", frozenset(["x-ray"]))
+    with pytest.raises(lm.UserError, match="block must"):
+        chat.complete("un", block=[None])
+
+
+def test_a_phrase_is_not_completed_and_its_words_are_still_offered(chat, tmp_path, capsys):
+    (tmp_path / "block").write_text("rude\n\nGo to  z\n")
+    block = blocking.read_block_list(str(tmp_path / "block"), "utf-8")
+    assert "line 3: 'Go to  z' is not a single word" in capsys.readouterr().err
+    for text, word in (("g", "go"), ("go t", "to"), ("to z", "z")):
+        assert word in words_after(chat, text, block=block)
+    assert "z" in words_after(chat, "go to z")
+    assert "z" not in words_after(chat, "go to z", block=block)
+
+
+def test_nothing_invisible_is_offered_but_a_joiner_within_a_word_stays(chat):
+    for text in ("ok 👨", "ok 👨\u200d", "so ", "م"):
+        found = words_after(chat, text, 9)
+        assert not {x[end] for x in found for end in (0, -1)} & {*"\u200c\u200d\u3164"}
+    assert words_after(chat, "so ")
+    assert words_after(chat, "م")[0] == words_after(chat, "م\u200c")[0] == "م\u200cی"
+
+
+@pytest.mark.parametrize("kind", ["word", "char", "sentencepiece"])
+@pytest.mark.parametrize(("usual", "rare"), ["'’", "’'"])
+def test_either_apostrophe_gets_the_same_words(kind, usual, rare, tmp_path):
+    text = f"we can{usual}t go\n" * 90 + f"we can{rare}t go\nI{rare}m up\n" * 9
+    model = model_of(corpus_of(text, tmp_path, kind=kind))
+    for mark in (usual, rare):
+        assert words_after(model, f"we can{mark}")[0] == f"can{mark}t"
+        if kind == "word":
+            assert words_after(model, f"I{mark}") == [f"I{mark}m"]
+            assert words_after(model, f"I{mark}m ")[0] == "up"
+    assert model.complete("we can't ") == model.complete("we can’t ")
+    assert f"can{rare}t" not in words_after(model, "we ca", 9)
+    savings = []
+    for mark in (usual, rare):
+        (tmp_path / "typed").write_text(f"we can{mark}t go\n")
+        savings.append(model.evaluate(input=tmp_path / "typed", keystrokes=3)["keystroke_saving"])
+    assert savings[0] == savings[1] > 0
 
 
 def test_text_without_spaces_gets_its_next_tokens(tmp_path):

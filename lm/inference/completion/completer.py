@@ -9,6 +9,7 @@ from lm.config.using import MOST_SUGGESTIONS
 from lm.data.text.tokenizer import Tokenizer, composed
 from lm.errors import UserError
 from lm.inference.completion import tree, words
+from lm.inference.completion.blocking import block_list
 from lm.inference.completion.spelling import Spelling
 from lm.inference.completion.tree import Context, Search
 from lm.inference.completion.whole import WholeWords
@@ -24,7 +25,9 @@ class Completer:
     def __init__(self, tokenizer: Tokenizer, engine: Engine, reads_lines_alone: bool) -> None:
         self.engine, self.read = engine, functools.partial(tree.read, engine, len(tokenizer))
         self._tokenizer, self._reads_lines_alone = tokenizer, reads_lines_alone
-        self._search = (WholeWords if tokenizer.kind == "word" else Spelling)(tokenizer)
+        self._apostrophe = words.first_apostrophe(tokenizer.tokens)
+        search = WholeWords if tokenizer.kind == "word" else Spelling
+        self._search = search(tokenizer, self._apostrophe)
         # An unfinished word is not yet what it seems: mr may become mrs.
         self._for_letters = Tokenizer("word", spoken=replace(tokenizer.spoken, spell_out=False))
         self._rewritten = functools.lru_cache(64)(self._rewrite)
@@ -45,7 +48,8 @@ class Completer:
         first = max(0, end // CONTEXT - 1) * CONTEXT
         if self._reads_lines_alone:
             first = max(first, text.rfind("\n", first, end) + 1)
-        start = words.unfinished(text := text[first:end])
+        text = words.with_apostrophe(text[first:end], self._apostrophe)
+        start = words.unfinished(text)
         if len(start) > words.LONGEST:
             return []
         before = self._rewritten(text.removesuffix(start))
@@ -57,10 +61,17 @@ class Completer:
     def __call__(self, text: str, k: int, block: Iterable[str]) -> list[Completion]:
         if not (isinstance(k, int) and 0 < k <= MOST_SUGGESTIONS):
             raise UserError(f"k must be a whole number from 1 to {MOST_SUGGESTIONS}.")
-        blocked = words.blocklist((block,) if isinstance(block, str) else tuple(block))
+        is_several = isinstance(block, Iterable) and not isinstance(block, str)
+        entries = tuple(block) if is_several else (block,)
+        if not all(isinstance(x, str) for x in entries):
+            raise UserError("block must hold strings: a word or a phrase each.")
         text = text.replace("\r\n", "\n")
+        start = words.unfinished(text)
+        blocked = block_list(entries).after(text.removesuffix(start))
         with self._lock:
             ((_, found),) = side_by_side(
                 [self.search(self._context, text, len(text), k, blocked)], self.read, 1
             )
+        if typed := words.APOSTROPHE.search(start):
+            return [replace(x, word=words.with_apostrophe(x.word, typed[0])) for x in found]
         return found

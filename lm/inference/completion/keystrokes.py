@@ -15,7 +15,7 @@ from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import UNK, Tokenizer, composed
 from lm.inference.completion.completer import Completer
 from lm.inference.completion.tree import Context, Search
-from lm.inference.completion.words import SPACED, WORD
+from lm.inference.completion.words import SPACED, WORD, with_apostrophe
 from lm.inference.engine import Engine
 from lm.inference.side_by_side import side_by_side
 
@@ -27,6 +27,7 @@ MEASURES = "keystroke_saving", "top_k_accuracy"
 def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int]]:
     """The keystrokes saved, the words, and how many of those were offered before their first letter."""
     context, saved, count, foreseen = Context(completer.engine), 0, 0, 0
+    line = with_apostrophe(line)
     place = 0
     while match := WORD.search(line, place):
         start, place = match.span()
@@ -35,11 +36,8 @@ def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int
             continue
         for end in range(start, place if is_spaced else start + 1):
             found = yield from completer.search(context, line, end, k, frozenset())
-            fit = [
-                x.word
-                for x in found
-                if (x.word == match[0] if is_spaced else match[0].startswith(x.word))
-            ]
+            offered = (with_apostrophe(x.word) for x in found)
+            fit = [x for x in offered if (x == match[0] if is_spaced else match[0].startswith(x))]
             if fit or not is_spaced:
                 place = start + max(map(len, fit), default=1)
                 saved += bool(fit) * (place - end - 1 + bool(SPACE_AFTER.match(line, place)))

@@ -17,9 +17,17 @@ import numpy as np
 
 from lm.data.text.pieces import SPACE_MARK
 from lm.data.text.tokenizer import EOS, Ids, Tokenizer
+from lm.inference.completion.blocking import is_blocked
 from lm.inference.completion.tree import Context, Node, Search, reading
 from lm.inference.completion.vocabulary import Vocabulary, likeliest_first
-from lm.inference.completion.words import GOES_ON, LONGEST, UNFINISHED, WORD, Completion, is_blocked
+from lm.inference.completion.words import (
+    GOES_ON,
+    LONGEST,
+    UNFINISHED,
+    WORD,
+    Completion,
+    with_apostrophe,
+)
 
 MOST_TRIES, MOST_KEPT_LOGITS = 200, 1 << 25
 """For each wanted word, and in all. They end the search among a garbled word's countless equal endings."""
@@ -45,12 +53,13 @@ def _text_of(token: str, is_a_piece: bool) -> bytes:
 
 def _decoded(text: bytes) -> str:
     """A character of which only some bytes are there is taken for a letter."""
-    return text.decode(errors="replace").replace("\ufffd", "\u200d")
+    return text.decode(errors="replace").replace("\ufffd", "a")
 
 
 class Spelling:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
         self._tokenizer = tokenizer
+        self._apostrophe = apostrophe
         self._vocabulary = Vocabulary(
             [_text_of(x, bool(tokenizer.piece_model)) for x in tokenizer.tokens]
         )
@@ -120,7 +129,7 @@ class Spelling:
                 heapq.heappush(queue, (-way.chance * chance, next(order), token, way, tokens))
 
         def note(text: bytes, chance: float, is_whole: bool) -> None:
-            spelt = text[len(lead) :].decode(errors="replace")
+            spelt = with_apostrophe(text[len(lead) :].decode(errors="replace"), self._apostrophe)
             word = (WORD.fullmatch if is_whole else WORD.match)(spelt)
             if word and word[0].startswith(start) and not is_blocked(word[0], blocked):
                 found[word[0]] += chance  # type: ignore[assignment]
