@@ -106,6 +106,14 @@ def _reads_alike(one: Config, other: Config) -> bool:
     return all(ours[name] == theirs[name] for name in names)
 
 
+def _outdated_tokenizer(config: Config, run: RunFolder | None) -> Tokenizer | None:
+    """A resumed run's own, if its settings would now give another or be refused."""
+    with suppress(Damaged):
+        if run and config.tokenizer == run.config.tokenizer and run.corpus.tokenizer.is_outdated:
+            return run.corpus.tokenizer
+    return None
+
+
 def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None) -> Corpus:
     reader = task_of(config).reader()
     if old_processed.is_old(config.processed_data_folder) and reader.fields == old_processed.FIELDS:
@@ -114,7 +122,9 @@ def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None
 
     with suppress(Damaged):
         # A run goes on with the ids that it began with, even if its files are now read differently.
-        is_older = run and not run.corpus.origin.startswith(RULES)
+        is_older = run and (
+            not run.corpus.origin.startswith(RULES) or run.corpus.tokenizer.is_outdated
+        )
         if (
             run
             and is_older
@@ -124,8 +134,8 @@ def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None
             return same
     corpus = prepare(config, tokenizer, reader)
     if run and not tokenizer and config.names_text and config.tokenizer == run.config.tokenizer:
-        # Another version of us or of SentencePiece may learn other pieces from the same text,
-        # or say it in other words.
+        # Another version of a library may learn other pieces from the same text, or write its
+        # numbers in another way.
         with suppress(Damaged):
             is_ours = corpus.tokenizer.piece_model or corpus.tokenizer.spoken
             if is_ours and corpus.tokenizer != run.corpus.tokenizer:
@@ -202,10 +212,11 @@ def corpus_for(
         config = task_of(config).starting_config(source)
         if config.keep_tokenizer:
             config, tokenizer = _with_the_tokenizer_of(source, config, replacements)
+    kept = tokenizer or _outdated_tokenizer(config, run)
     if texts or _was_given_texts(run):
-        config, corpus = _of_given_texts(config, tokenizer, run, texts or {})
+        config, corpus = _of_given_texts(config, kept, run, texts or {})
     else:
-        corpus = _prepared(config, tokenizer, run)
+        corpus = _prepared(config, kept, run)
     if tokenizer and list(tokenizer.tokens) != list(corpus.tokenizer.tokens):
         raise UserError(
             f"{config.processed_data_folder} has another vocabulary than load_model. Give --data_root "

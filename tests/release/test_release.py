@@ -12,11 +12,14 @@ import numpy as np
 import pytest
 
 import lm
+from lm import resolve
 from lm.cli import arguments
 from lm.config import files
 from lm.config.settings import SETTINGS
 from lm.data.corpus.prepare import prepare
-from lm.data.text import pieces
+from lm.data.text import languages, pieces
+from lm.data.text.tokenizer import Tokenizer
+from lm.runs.folder import RunFolder
 from tests.release.record import COMMON
 from tests.release.record import RUNS as RECORDED
 from tests.support import contents, last_checkpoint
@@ -87,9 +90,23 @@ def test_a_run_resumes_on_its_own_pieces_where_others_would_be_learnt_now(
     stored, command, monkeypatch
 ):
     monkeypatch.setattr(pieces, "DEFAULT_SIZE", 290)
+    monkeypatch.setattr(Tokenizer, "is_outdated", False)  # As if only SentencePiece had changed.
     run = ["--logdir=adaptive-mogrifier-sentencepiece", "--processed_data_folder=anew"]
     assert "Resuming from step 20" in command(*run, "--continue_learning").err
     assert len(list(Path("anew").glob("*/"))) == 2
+
+
+@pytest.mark.parametrize("release", ["v3"])
+@pytest.mark.parametrize("name", ["adaptive-mogrifier-sentencepiece", "sampled-gru-spoken"])
+def test_a_runs_corpus_is_prepared_again_by_the_rules_that_it_had(stored, name, monkeypatch):
+    monkeypatch.setattr(languages, "check", pytest.fail)  # Its language may be refused by now.
+    run = RunFolder(name)
+    config = run.config.model_copy(update={"logdir": name, "processed_data_folder": "anew"})
+    _, corpus = resolve.corpus_for(config)
+    assert corpus.fingerprint == run.corpus.fingerprint
+    assert len(list(Path("anew").glob("*/"))) == 1
+    _, given = resolve.corpus_for(config, {"train": ["w1 w2"] * 9, "valid": ["w3"]})
+    assert given.tokenizer == run.corpus.tokenizer
 
 
 @pytest.mark.parametrize("release", ["v3"])

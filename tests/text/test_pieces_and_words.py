@@ -6,6 +6,7 @@ import json
 import math
 import random
 import tracemalloc
+import unicodedata
 from types import SimpleNamespace
 
 import numpy as np
@@ -200,6 +201,24 @@ def test_a_model_of_text_without_spaces_keeps_one(tmp_path):
         5,
         "一 丁",
     )
+
+
+def test_new_pieces_compose_accents_and_others_keep_their_ids(tmp_path):
+    line = "un été à Hà Nội 한국"
+    apart = unicodedata.normalize("NFD", line)
+    corpora = []
+    for name, each in (("composed", line), ("apart", apart)):
+        (tmp_path / name).mkdir()
+        text = "".join(f"{each} {number}\n" for number in range(200))
+        corpora.append(corpus_of(text, tmp_path / name))
+    assert corpora[0].fingerprint == corpora[1].fingerprint
+    one, other = model_of(corpora[0]).score([line, apart])
+    assert one.tokens == other.tokens
+    former = {"normalization_rule_name": "identity", "unk_piece": pieces.FORMER_UNKNOWN}
+    for options in (former, {"normalization_rule_name": "identity"}):
+        tokenizer = corpus_of(text, tmp_path, options).tokenizer
+        own = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.piece_model)
+        assert tokenizer.split(apart) == own.encode(apart, out_type=str) != tokenizer.split(line)
 
 
 def test_a_rare_letter_gets_a_piece(tmp_path):

@@ -14,7 +14,7 @@ import lm
 from lm.config.text import Tokenization
 from lm.data.corpus import reading, sentences
 from lm.data.corpus.prepare import prepare
-from lm.data.text import english
+from lm.data.text import english, languages
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer
 from tests.text.test_pieces_and_words import LINES, corpus_of, model_of, table
@@ -97,7 +97,24 @@ def test_each_setting_acts_alone_and_numbers_follow_the_language():
         ("fr", "2\u202f000 ou 80 %", "deux mille ou quatre vingts pour cent"),
         ("tr", "İnce Işık", "ince ışık"),
         ("ja", "昨日、本を5冊読んだ。", "昨日本を五冊読んだ"),
-        ("am", "200", "ሁለት መቶ"),
+        ("zh", "101人，0.5，3％，$20", "一百零一人零点五百分之三二十美元"),
+        ("zh_TW", "20001.5", "二萬零一點五"),
+        ("ja", "0.5%", "零点五パーセント"),
+        ("ko", "5%, $3", "오 퍼센트 삼 달러"),
+        ("ar", "٣٠٠ 5% ٢٫٥٪", "ثلاثمائة خمسة بالمائة اثنان فاصلة خمسة بالمائة"),
+        ("pt", "2,5 e 7 $", "dois vírgula cinco e sete dólares"),
+        (
+            "pl",
+            "3,14 i 22 $ i 5 $",
+            "trzy przecinek jeden cztery i dwadzieścia dwa dolary i pięć dolarów",
+        ),
+        ("cs", "3,5 a 3 %", "tři čárka pět a tři procenta"),
+        ("ru", "2,5 и 1,01%", "две целых пять десятых и одна целая одна сотая процента"),
+        ("ru", "21 $, 0,25", "двадцать один доллар ноль целых двадцать пять сотых"),
+        ("fr_CH", "1 $ ou 70 €", "un dollar ou septante euros"),
+        ("tr", "%5", "yüzde beş"),
+        ("nb", "1100", "tusen ett hundre"),
+        ("da", "100 2100", "hundrede to tusind ethundrede"),
         ("fil", "2", "dalawá"),
         ("en_US", "Mr. Li, 1999", "mister li nineteen ninety nine"),
         ("en_IN", "2,00,000", "two lakh"),
@@ -107,10 +124,35 @@ def test_other_languages(language, written, spoken):
     assert said(written, language=language, case="lower") == spoken
 
 
-@pytest.mark.parametrize("language", ["en", "en_IN", "am", "de", "ja", "ru", "tr"])
+@pytest.mark.parametrize("language", ["en", "en_IN", "zh", "de", "ja", "ru", "tr"])
 def test_a_number_of_any_length_is_spelt(language):
     text = " x ".join("7" * length for length in range(1, 16))
     assert not any(map(str.isdigit, set(said(text, language=language)) & set("0123456789")))
+
+
+def test_each_listed_language_has_a_word_for_each_mark():
+    for code, words in languages.WORDS.items():
+        names = languages.SpokenNames(code)
+        found = [names.amount("12", "5", sign) for sign in ("", *"%$£€")]
+        assert len(set(found)) == len(words.split("; ")) == 5
+        assert not re.search(r"[\d%/{}]", "".join(found))
+
+
+@pytest.mark.parametrize("language", ["am", "lt", "zu"])
+def test_a_language_whose_numbers_would_be_wrong_is_refused(language):
+    with pytest.raises(lm.UserError, match=rf"language={language}.*spell_out=false"):
+        said("1", language=language)
+    assert said("1", language=language, spell_out=False) == "1"
+
+
+@pytest.mark.parametrize(
+    ("language", "written", "spoken"),
+    [("zh", "101.5%", "一百〇一点五%"), ("pl", "2.5", "dwa pięć"), ("am", "200", "ሁለት መቶ")],
+)
+def test_the_second_edition_keeps_its_numbers(language, written, spoken):
+    conventions = {"decimal": ".", "group": ",", "%": "{}%"}
+    stored = Spoken(spell_out=True, language=language, edition=2, conventions=conventions)
+    assert Tokenizer("word", spoken=stored).rewrite(written) == spoken
 
 
 def test_a_stored_tokenizer_keeps_the_rules_that_it_was_made_with(tmp_path):
@@ -146,7 +188,7 @@ def books(request, tmp_path_factory):
 
 def test_the_rules_are_stored_and_applied_to_what_is_scored(books):
     assert books.tokenizer.decode(books.ids("train").tolist()).startswith(SPOKEN * 2)
-    assert json.loads((books.folder / "tokenizer.json").read_bytes())["format"] == 3
+    assert json.loads((books.folder / "tokenizer.json").read_bytes())["format"] == 4
     written, spoken, new = model_of(books).score(
         ["Dr. Grey, twelve?", "DOCTOR GREY TWELVE", "Dr. Gay, 13"]
     )

@@ -1,3 +1,5 @@
+import unicodedata
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -37,9 +39,9 @@ def pieces(request, text_folder):
 
 
 @given(LINES)
-def test_sentencepiece_is_lossless(pieces, line):
+def test_sentencepiece_loses_nothing_but_the_form_of_accents(pieces, line):
     ids = pieces.tokenizer.encode(line)
-    assert pieces.tokenizer.decode(ids) == line
+    assert pieces.tokenizer.decode(ids) == unicodedata.normalize("NFC", line)
     assert (ids == pieces.tokenizer.eos).sum() == line.count("\n")
 
 

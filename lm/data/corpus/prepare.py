@@ -102,6 +102,8 @@ def _recipe(config: Config, tokenizer: Tokenizer | None, reader: Reader) -> list
     settings = config.tokenizer.model_dump(exclude=later)
     if given := config.tokenizer.model_dump(include=later, exclude_defaults=True):
         settings |= given | {"edition": spoken.EDITION}
+    if config.tokenizer.kind == "sentencepiece" and not config.tokenizer.model:
+        settings["composes"] = True
     recipe: list[Any] = [
         config.encoding,
         config.data.model_dump(include={*SPLITS, "text_field"})

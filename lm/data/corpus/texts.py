@@ -38,7 +38,7 @@ class Texts:
         """`tokenizer` is given unless one is to be learnt."""
         self.name, self.config, self._work = name, config, work
         self._spoken = tokenizer.spoken if tokenizer else Spoken.of(config.tokenizer)
-        self._lossless = (tokenizer or config.tokenizer).kind == "sentencepiece"
+        self._composes = not config.tokenizer.model and (not tokenizer or tokenizer.composes)
         self._files = {"train" if split == WHOLE else split: x for split, x in files.items()}
         self._is_whole, self._is_spooled = WHOLE in files, False
         self._held = [] if "valid" in files else [x for x in SPLITS[1:] if x not in files]
@@ -88,7 +88,7 @@ class Texts:
     def _spool(self) -> holdout.Spooled:
         with (path := self._work / "train").open("wb") as out:
             for block in self._from_the_files("train"):
-                out.write((block if self._lossless else composed(block)).encode())
+                out.write((composed(block) if self._composes else block).encode())
         self._is_spooled = True
         return holdout.Spooled(path, self._held)
 

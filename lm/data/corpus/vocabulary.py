@@ -85,8 +85,10 @@ def _draft(settings: Tokenization, encoding: str, blocks: Iterable[str]) -> Toke
             tokens = pieces.Pieces(model).vocabulary()
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"Cannot load tokenizer.model {settings.model}: {error}") from None
+    tokenizer = dataclasses.replace(tokenizer, tokens=tokens, piece_model=model)
+    if settings.model:
         _check_script(settings.model, tokens, tokenizer.rewrite(next(iter(blocks), "")))
-    return dataclasses.replace(tokenizer, tokens=tokens, piece_model=model)
+    return tokenizer
 
 
 class Training:

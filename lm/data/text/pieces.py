@@ -25,8 +25,9 @@ SPACE_MARK_BYTES = ["<0xE2>", "<0x96>", "<0x81>"]
 RUN_CHARACTERS = 1 << 20
 LINES_FOR_THREADS = 64
 """SentencePiece starts threads for a list, which takes as long as encoding dozens of lines."""
-OUR_UNKNOWN = "<never>"
-"""No text gives this piece. It also marks a model as one that was trained here."""
+OUR_UNKNOWN, FORMER_UNKNOWN = "<never:nfc>", "<never>"
+"""No text gives such a piece. It also marks a model as one that was trained here, wherever the file
+is taken: on composed text, or formerly on text as it came."""
 NO_PREFIX = b"\x1a\x02\x18\x00"
 """`normalizer_spec { add_dummy_prefix: false }`. Protocol buffers that are joined are merged."""
 NOT_SERVED = (
@@ -39,9 +40,10 @@ BYTES_AND_SYMBOLS, MOST_LETTERS = 258, 1000
 class Pieces:
     def __init__(self, model: bytes) -> None:
         self.processor = processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.unknown = str(processor.id_to_piece(processor.unk_id()))
         self._within_line = processor
         """For text that does not begin a line."""
-        if processor.id_to_piece(processor.unk_id()) == OUR_UNKNOWN:
+        if self.unknown in (OUR_UNKNOWN, FORMER_UNKNOWN):
             self._within_line = sentencepiece.SentencePieceProcessor(model_proto=model + NO_PREFIX)
         # Someone else's model may add a space to each part, or have no bytes to fall back on.
         has_bytes = processor.is_byte(processor.piece_to_id(SPACE_MARK_BYTES[0]))

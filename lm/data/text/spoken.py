@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import Any
 
 from lm.config.text import Tokenization
-from lm.data.text import numbers
+from lm.data.text import languages, numbers
+from lm.data.text.earlier_editions import FirstEdition, second_edition
 from lm.data.text.english import MAY_CHANGE, English
-from lm.data.text.first_edition import FirstEdition
 from lm.data.text.numbers import UNSPACED, Rule
 
-EDITION = 2
+EDITION = 3
 SETTINGS = {"split_sentences", "spell_out", "drop_punctuation", "case", "language"}
 NOISE = (
     r"(?!<unk>)(?:\[(?:[\w/-]{2,30}|[A-Z][A-Z _-]{1,40})\]|</?[A-Za-z_/-]{1,30}>"
@@ -54,9 +54,10 @@ class Spoken:
     def of(settings: Tokenization) -> "Spoken":
         if not (spoken := Spoken(**settings.model_dump(include=SETTINGS), edition=EDITION)):
             return Spoken()
-        return replace(
-            spoken, conventions=numbers.conventions(spoken.language) if spoken.spell_out else {}
-        )
+        if not spoken.spell_out:
+            return spoken
+        languages.check(spoken.language)
+        return replace(spoken, conventions=numbers.conventions(spoken.language))
 
     def __bool__(self) -> bool:
         return (
@@ -105,7 +106,9 @@ class Spoken:
             return FirstEdition(self.language).rules
         if self.language.partition("_")[0] == "en":
             return English(self.language).rules
-        return numbers.rules_for(self.language, self.conventions)
+        if self.edition == 2:
+            return second_edition(self.language, self.conventions)
+        return languages.rules_for(self.language, self.conventions)
 
 
 def _without_marks(match: re.Match[str]) -> str:

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from lm.data.text import pieces
 from lm.data.text.numbers import Rule
-from lm.data.text.spoken import Spoken
+from lm.data.text.spoken import EDITION, Spoken
 from lm.data.text.unknown import SpellingModel
 from lm.data.text.word_filter import WordFilter
 from lm.storage import digest, read_json, write_json
 
-FORMAT = 3
-"""Format 2 adds `spoken`, and 3 its edition."""
+FORMAT = 4
+"""Format 2 adds `spoken`, 3 its edition, and 4 the third edition and pieces of composed text."""
 WORD_LIST, WORD_FILTER = "words.txt", "words.filter"
 PIECE_MODEL = "sentencepiece.model"
 EOS = "<eos>"
@@ -70,15 +70,27 @@ class Tokenizer:
     @property
     def fingerprint(self) -> str:
         more = [self.spoken.stored()] if self.spoken else []
-        return digest([self.kind, list(self.tokens), self.replacements, *more])
+        # The same pieces give other ids if the text is composed first. A damaged model is not parsed.
+        composing = ["nfc"] * (pieces.OUR_UNKNOWN.encode() in self.piece_model)
+        return digest([self.kind, list(self.tokens), self.replacements, *more, *composing])
+
+    @property
+    def composes(self) -> bool:
+        """Whether it was made of composed text. Other pieces may spell an accent apart."""
+        return not self.piece_model or self._pieces.unknown == pieces.OUR_UNKNOWN
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether an earlier release made it, by rules that no new tokenizer gets."""
+        has_former_pieces = bool(self.piece_model) and self._pieces.unknown == pieces.FORMER_UNKNOWN
+        return has_former_pieces or (bool(self.spoken) and self.spoken.edition < EDITION)
 
     @cached_property
     def rules(self) -> list[Rule]:
         return [*((pattern, new) for pattern, new in self.replacements), *self.spoken.rules]
 
     def before_rules(self, text: str) -> str:
-        """SentencePiece gives back the very text that it was given, unless that is rewritten."""
-        return text if self.kind == "sentencepiece" and not self.spoken.rules else composed(text)
+        return composed(text) if self.composes or self.spoken.rules else text
 
     def rewrite(self, text: str) -> str:
         if not self.replacements and self.spoken.leaves_alone(text):

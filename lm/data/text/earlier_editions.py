@@ -1,11 +1,13 @@
-"""How tokenizers of format 2 spell out. They must go on giving the ids that they gave, so none of
-this may change."""
+"""How stored tokenizers spell out: those of the first edition, and those of the second outside English.
+They must go on giving the ids that they gave, so none of this may change."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lm.data.text.numbers import Rule
+from lm.data.text.numbers import Names, Rule, apart, pattern
 from lm.errors import UserError
 
 TITLES = {"mr": "mister", "mrs": "missus", "ms": "miss", "dr": "doctor", "messrs": "messieurs"}
@@ -103,3 +105,27 @@ class FirstEdition:
             (ENGLISH_NUMBER, self._english),
             ("[&%]", lambda match: _apart(match, SIGNS[match[0]])),
         ]
+
+
+def _point(names: Names) -> str:
+    with suppress(Exception):  # Not every language has a rule for fractions.
+        if found := re.fullmatch(rf"{names.said(2)}\s*(\S+?)\s*{names.said(5)}", names.said("2.5")):
+            return found[1].replace("・", "点")
+    return ""
+
+
+def second_edition(language: str, written: Mapping[str, str]) -> list[Rule]:
+    """`written` has the decimal and group marks, and a template for each sign."""
+    names = Names(language)
+
+    def spelt(match: re.Match[str]) -> str:
+        words = names.whole(re.sub(r"\D", "", match["whole"]))
+        if match["fraction"]:
+            words = names.joined(words, _point(names), names.digits(match["fraction"]))
+        if sign := match["before"] or match["after"]:
+            words = names.joined(
+                *(x.replace("{}", words) for x in written[sign.replace("％", "%")].split())
+            )
+        return apart(match, words)
+
+    return [(pattern(written["decimal"], written["group"], "$£€%％"), spelt)]
