@@ -30,12 +30,12 @@ def _largest_difference(source: Source, signatures: Any) -> float:
         expected.append(log_probs[rows, targets])
     padded, lengths = tf.constant(source.ids[1:].T), tf.fill([len(rows)], len(inputs))
     scores = signatures["score"](ids=padded, lengths=lengths)["token_log_probs"][:, :-1]
-    best = signatures["top_k"](ids=padded, lengths=lengths - 1, k=tf.constant(1))["log_probs"]
+    best = signatures["top_k"](ids=padded, lengths=lengths - 1, k=tf.ones_like(lengths))
     return float(
         np.max(
             [
                 abs(scores.numpy().T - expected).max(),
-                abs(best.numpy()[:, 0] - log_probs.max(1)).max(),
+                abs(best["log_probs"].numpy()[:, 0] - log_probs.max(1)).max(),
             ]
         )
     )

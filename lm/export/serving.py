@@ -71,8 +71,19 @@ class Lines:
         return {name: tf.gather(values, best) for name, values in scores.items()}
 
     def top_k(self, ids: Tensor, lengths: Tensor, k: Tensor) -> dict[str, Tensor]:
-        """The likeliest next tokens, `[B, k]`."""
+        """The likeliest next tokens, `[B, the largest k]`. `k` is a scalar or `[B]`, as a server stacks
+        every input. A row is padded past its own k."""
         framed, zeros = self._framed(ids, lengths)
+        fits = tf.equal(tf.size(k), 1) | tf.equal(tf.size(k), tf.size(lengths))
+        with tf.control_dependencies(
+            [
+                tf.Assert(
+                    fits & tf.reduce_all(k >= 0), ["Give one k, or one for each row, from 0 up."]
+                )
+            ]
+        ):
+            counts = tf.minimum(tf.reshape(k, [-1]), tf.size(self._tokens))
+        width = tf.maximum(tf.reduce_max(counts), 0)
 
         def turn(time: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
             after = self._read(framed[time], state)["state"]
@@ -80,13 +91,12 @@ class Lines:
 
         _, state = tf.while_loop(lambda time, _: time < tf.reduce_max(lengths), turn, (0, zeros))
         last = tf.gather(tf.transpose(framed), lengths, batch_dims=1)
-        best = tf.math.top_k(
-            self._read(last, state)["log_probs"], tf.minimum(k, tf.size(self._tokens))
-        )
+        best = tf.math.top_k(self._read(last, state)["log_probs"], width)
+        is_wanted = tf.sequence_mask(counts, width)
         return {
-            "ids": best.indices,
-            "log_probs": best.values,
-            "tokens": tf.gather(self._tokens, best.indices),
+            "ids": tf.where(is_wanted, best.indices, -1),
+            "log_probs": tf.where(is_wanted, best.values, tf.float32.min),  # JSON has no infinity.
+            "tokens": tf.where(is_wanted, tf.gather(self._tokens, best.indices), ""),
         }
 
 
@@ -95,7 +105,7 @@ def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any
     module.tokens = tf.constant(list(engine.tokenizer.tokens))
     lines, k = (
         Lines(engine, module.step.python_function, module.tokens),
-        tf.TensorSpec([], tf.int32, "k"),
+        tf.TensorSpec(None, tf.int32, "k"),
     )
     padded = [
         tf.TensorSpec([None, None], tf.int32, "ids"),

@@ -1,5 +1,7 @@
 """The model in stock Keras 3 layers: `[batch, time]` ids to `[batch, time, vocabulary]` logits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +67,20 @@ def _recurrent(layer: Layer, p: dict[str, Floats], x: Any) -> Any:
     return _dense(f"{layer.name}_projection", m, p["projection"])
 
 
+@contextmanager
+def _in_float32() -> Iterator[None]:
+    """A layer takes the global policy, which the calling program may have set to mixed precision."""
+    import keras
+
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+
+
+@_in_float32()
 def write(source: Source, path: Path) -> None:
     import keras
 
@@ -81,6 +97,7 @@ def write(source: Source, path: Path) -> None:
     keras.Model(ids, _dense("logits", x, weights[words.table].T, *bias), name="lstm_lm").save(path)
 
 
+@_in_float32()
 def check(source: Source, path: Path) -> Agreement:
     """The last layer runs a time step at a time, as all logits at once can take gigabytes."""
     import keras

@@ -33,9 +33,17 @@ found = {
     "score_text": served["score_text"](text=tf.constant(lines)),
     "top_k": served["top_k"](**padded, k=k),
     "top_k_text": served["top_k_text"](text=tf.constant(lines), k=k),
+    "by_row": served["top_k"](**padded, k=tf.constant([1, 3, 2])),
+    "by_row_text": served["top_k_text"](text=tf.constant(lines), k=tf.constant([1, 3, 2])),
 }
 for each in found.values():
     each.update({x: y.numpy().astype(str if x == "tokens" else float).tolist() for x, y in each.items()})
+found["refused"] = 0
+for bad in ([1, 2], [1, -1, 1]):
+    try:
+        served["top_k"](**padded, k=tf.constant(bad))
+    except tf.errors.InvalidArgumentError as error:
+        found["refused"] += "one for each row" in error.message
 model, ids = keras.saving.load_model(f"{folder}/model.keras"), np.maximum(ids, 0)
 found["layers"] = [type(x).__module__ for x in model.layers]
 found["log_probs"] = tf.nn.log_softmax(model(ids)).numpy().tolist()
@@ -48,12 +56,21 @@ print(json.dumps(found))
 
 def test_both_agree_with_the_checkpoint_in_a_process_without_us(trained):
     model = lm.load(trained)
-    model.export(formats=["savedmodel", "keras"])
+    tf.keras.config.set_dtype_policy("mixed_float16")  # It is the program's, and not the export's.
+    try:
+        model.export(formats=["savedmodel", "keras"])
+        assert tf.keras.config.dtype_policy().name == "mixed_float16"
+    finally:
+        tf.keras.config.set_dtype_policy("float32")
     rows = list(map(model.encode, LINES))
     ids = [row + [-1] * (4 - len(row)) for row in rows]
     given = map(json.dumps, (ids, list(map(len, rows)), LINES))
     found = json.loads(execute(sys.executable, "-c", WITHOUT_US, trained / "export", *given)[0])
     assert (found["score"], found["top_k"]) == (found["score_text"], found["top_k_text"])
+    assert found["by_row"] == found["by_row_text"] and found["refused"] == 2
+    for name, padding in {"ids": -1, "tokens": "", "log_probs": float(tf.float32.min)}.items():
+        rows_of_k = zip(found["top_k"][name], [1, 3, 2], strict=True)
+        assert found["by_row"][name] == [x[:k] + [padding] * (3 - k) for x, k in rows_of_k]
     for row, line in enumerate(model.score(LINES)):
         each = [x.log_prob for x in line.tokens]
         assert found["score"]["log_prob"][row] == pytest.approx(line.log_prob, abs=1e-4)
