@@ -6,11 +6,12 @@ from typing import Any, Literal, cast
 
 from lm.config import Config
 from lm.config.overrides import flatten
-from lm.errors import UserError
+from lm.tasks.arguments import checked
 from lm.tasks.classifier.model import Classifier
 from lm.tasks.language_model.model import LanguageModel
 
 
+@checked
 def load_config(file: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a config file or a shipped config. `overrides` go by dotted name, as flags do."""
     from lm import resolve
@@ -18,6 +19,7 @@ def load_config(file: str | Path, overrides: Mapping[str, Any] | None = None) ->
     return resolve.training_config(file, flatten(overrides or {}), "train_eval")
 
 
+@checked
 def train(
     config: Config | str | Path,
     *,
@@ -48,14 +50,15 @@ def train(
     stopper = Stopper(config.max_minutes)
     splits = {"train": train, "valid": valid, "test": test}
     texts = {split: each for split, each in splits.items() if each is not None}
-    if callable(callbacks) or not all(map(callable, callbacks := tuple(callbacks))):
-        raise UserError("callbacks must be a list of functions, each of one record.")
-    options = Options(validate, continue_learning, callbacks=callbacks, trust_code=trust_code)
+    options = Options(
+        validate, continue_learning, callbacks=tuple(callbacks), trust_code=trust_code
+    )
     result = resolve.train(config, options, stopper, texts)
     stopper.pass_on()
     return result
 
 
+@checked
 def load(
     run: str | Path,
     *,

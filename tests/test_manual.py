@@ -1,15 +1,18 @@
 """The manual's links, and its recipes as they stand."""
 
 import json
+import os
 import re
 import shlex
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, python_blocks, write_corpus
+import lm
+from tests.support import ROOT, execute, python_blocks, write_corpus
 
 
 def follow(page, command, changes=("", "")):
@@ -18,7 +21,8 @@ def follow(page, command, changes=("", "")):
     lines = script.replace(*changes).splitlines()
     printed, names = [command(*shlex.split(x.partition(" > ")[0])[1:]).out for x in lines], {}
     for block in python_blocks(page):
-        exec(block, names)
+        if "Popen" not in block:  # `test_a_subprocess` runs that one.
+            exec(block, names)
     return printed, names
 
 
@@ -44,6 +48,18 @@ def test_serving_and_keras(run, command):
     names = follow("export.md", command)[1]
     assert names["scores"]["token_log_probs"].shape == (2, 4) and names["words"].shape == (1, 5)
     assert len(names["model"].history.history["loss"]) == 3
+
+
+@pytest.mark.slow
+def test_a_subprocess(spoken_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    shutil.copytree(spoken_run / "export", "RUN/export")
+    (block,) = (x for x in python_blocks("export.md") if "Popen" in x)
+    printed = execute(sys.executable, "-c", block)[0]
+    expected = lm.load("RUN/export").score(["The value is true .", "True is value the ."])
+    assert list(map(float, printed.split())) == pytest.approx([x.log_prob for x in expected])
 
 
 @pytest.mark.slow

@@ -110,7 +110,11 @@ def _score(flags: Flags, model: LanguageModel) -> None:
     if config.score.against:
         changes = {"logdir": config.score.against, "device": config.device}
         other = cast(LanguageModel, resolve.opened(None, changes, "score", flags.trust_code))
-    sys.stdout.writelines(model.score_lines(flags.input, other))
+    is_awaited = inputs.is_pipe(flags.input)
+    for piece in model.score_lines(flags.input, other):
+        sys.stdout.write(piece)
+        if is_awaited and piece.endswith("\n"):
+            sys.stdout.flush()
 
 
 def _complete(flags: Flags, model: LanguageModel) -> None:

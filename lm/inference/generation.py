@@ -57,7 +57,7 @@ class Writer:
             log_probs -= np.logaddexp.reduce(log_probs)
         return given, log_probs, state
 
-    def continued(self, prompt: str, settings: Generate, seed: int) -> str:
+    def continued(self, prompt: str, settings: Generate, seed: int | None) -> str:
         random = np.random.default_rng(seed)
         given, log_probs, state = self.after_prompt(prompt, settings.start_of_line)
         added: list[int] = []

@@ -2,7 +2,11 @@
 
 import dataclasses
 import itertools
+import os
+import stat
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,6 +14,9 @@ from lm.config import Config
 from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
 from lm.errors import UserError
+from lm.inference import pipes
+
+Source = str | Path | Iterable[Mapping[str, Any]] | None
 
 
 def file_named(name: str | None) -> File:
@@ -21,8 +28,19 @@ def file_named(name: str | None) -> File:
     return File.on_disk(path, name)
 
 
-def with_every_row(name: str | None) -> File:
-    return dataclasses.replace(file_named(name), has_blank_rows=True)
+def is_pipe(source: Source) -> bool:
+    """Or a terminal or a socket: whatever may have more to come."""
+    if source is None or isinstance(source, str | Path):
+        file = file_named(str(source) if source else None)
+        with suppress(OSError, AttributeError):  # Stdin may be a stream in memory, or closed.
+            status = os.stat(sys.stdin.fileno() if file.is_stdin else file.path)
+            return not stat.S_ISREG(status.st_mode)
+    return False
+
+
+def with_every_row(name: str | Path | None) -> File:
+    file = file_named(str(name) if name else None)
+    return dataclasses.replace(file, has_blank_rows=True, is_pipe=is_pipe(name))
 
 
 class Item(NamedTuple):
@@ -38,17 +56,13 @@ def _item(record: reading.Record, fields: Sequence[str]) -> Item:
     return Item(record[1], [reading.text_of(record, field) for field in fields], True)
 
 
-def records(
-    source: str | Path | Iterable[Mapping[str, Any]] | None, encoding: str, fields: Sequence[str]
-) -> Iterator[Item]:
+def records(source: Source, encoding: str, fields: Sequence[str]) -> Iterator[Item]:
     """Each row of a table, or each line of plain text."""
     if not (source is None or isinstance(source, str | Path)):
         for number, record in enumerate(source, 1):
-            if not isinstance(record, Mapping):
-                raise UserError(f"Record {number} is {record!r:.40}, and not a dict.")
             yield _item((f"Record {number}", dict(record)), fields)
         return
-    file = with_every_row(str(source) if source else None)
+    file = with_every_row(source)
     for kind, content in itertools.groupby(reading.read_content(file, encoding, fields), type):
         if kind is not str:
             yield from (_item(cast(reading.Record, each), fields) for each in content)
@@ -60,5 +74,14 @@ def records(
             yield from (Item({"text": x}, [x], False) for x in reading.in_lines(map(str, content)))
 
 
-def items(name: str | None, config: Config) -> Iterator[str]:
+def batches(source: Source, encoding: str, fields: Sequence[str]) -> Iterator[Iterable[Item]]:
+    """The `records`, in batches that can each be read to its end without waiting for a pipe's writer."""
+    found = records(source, encoding, fields)
+    if is_pipe(source):
+        yield from pipes.as_they_come(found, lambda item: sum(map(len, item.texts)))
+    else:
+        yield found
+
+
+def items(name: str | Path | None, config: Config) -> Iterator[str]:
     return (each.texts[0] for each in records(name, config.encoding, [config.data.text_field]))

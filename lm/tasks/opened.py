@@ -17,6 +17,7 @@ from lm.model.spec import ModelSpec
 from lm.runs import metrics
 from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import Stored
+from lm.tasks.arguments import checked
 from lm.tensors import Params
 
 if TYPE_CHECKING:
@@ -39,13 +40,14 @@ class OpenModel(ABC, Generic[E]):
     def _from_onnx(self, path: Path) -> E: ...
 
     @abstractmethod
-    def infer_lines(self, prompt: str | None, input: str | None) -> Iterator[str]:
+    def infer_lines(self, prompt: str | None, input: str | Path | None) -> Iterator[str]:
         """What `--mode=infer` prints."""
 
     @abstractmethod
     def evaluate(self, split: str = "valid", *, input: str | Path | None = None) -> dict[str, Any]:
         """As `--mode=eval`: on a held-out split, or on the file `input`."""
 
+    @checked
     def export(self, folder: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         """As `--mode=export`, with `export.*` as keywords. Returns each format's path, size and check."""
         config = self._with("export", settings | ({"folder": str(folder)} if folder else {}))

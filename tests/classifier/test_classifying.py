@@ -115,7 +115,7 @@ def test_one_tasks_uses_are_refused_on_the_others_run(
         model.generate("w1")
     with pytest.raises(lm.UserError, match="holds a language model"):
         lm.load(trained).classify(["w1"])
-    with pytest.raises(lm.UserError, match="Item 2: 'text' is None"):
+    with pytest.raises(lm.UserError, match="Item 2 of texts must be a string"):
         model.classify(["w1", None])
     idle = command(f"--logdir={classifier_run}", "--mode=eval", "--eval.cache_size=9").err
     assert "eval.cache_size: no effect without task=language_model" in idle

@@ -16,10 +16,11 @@ from lm.data.corpus.reading import text_value
 from lm.data.text import coverage
 from lm.data.text.tokenizer import Ids
 from lm.errors import UserError
-from lm.inference import inputs
+from lm.inference import inputs, pipes
 from lm.inference.engine import Floats
 from lm.json_lines import to_json
 from lm.runs.exported import ModelFolder
+from lm.tasks.arguments import checked
 from lm.tasks.classifier import documents
 from lm.tasks.classifier.pooling import classifier_spec
 from lm.tasks.opened import OpenModel
@@ -71,12 +72,13 @@ class Classifier(OpenModel[ClassifierEngine]):
     def __getattr__(self, name: str) -> Any:
         raise _NoSuchMethod(f"A classifier has no `{name}`. {NOT_A_LANGUAGE_MODEL}")
 
+    @checked
     def classify_stream(self, texts: Iterable[str]) -> Iterator[Prediction]:
         """`classify` for input of any length: results come in order, a batch at a time."""
         tokenizer, numbered = self._tokenizer, enumerate(texts, 1)
         while some := list(itertools.islice(numbered, TEXTS_AT_ONCE)):
-            checked = (text_value(text, "text", f"Item {number}") for number, text in some)
-            ids = [documents.encode(text, tokenizer) for text in checked]
+            plain = (text_value(text, "text", f"Item {number}") for number, text in some)
+            ids = [documents.encode(text, tokenizer) for text in plain]
             counts = np.bincount(np.concatenate(ids))
             self._warned = self._warned or coverage.warn_if_unknown(tokenizer, counts, "the input")
             for (_, text), row in zip(some, np.exp(self._engine.classify(ids)), strict=True):
@@ -87,23 +89,26 @@ class Classifier(OpenModel[ClassifierEngine]):
     def classify(self, texts: str) -> Prediction: ...
     @overload
     def classify(self, texts: list[str]) -> list[Prediction]: ...
+    @checked
     def classify(self, texts: str | list[str]) -> Prediction | list[Prediction]:
         """A text, or each of a list. No result depends on the other texts."""
         found = list(self.classify_stream([texts] if isinstance(texts, str) else texts))
         return found[0] if isinstance(texts, str) else found
 
-    def infer_lines(self, prompt: str | None, input: str | None) -> Iterator[str]:
+    @checked
+    def infer_lines(self, prompt: str | None, input: str | Path | None) -> Iterator[str]:
         from lm.tasks.classifier import examples
 
         if prompt is not None and not input:
-            texts = iter([text_value(prompt, "prompt", "The command")])
+            batches: Iterable[Iterable[str]] = [[text_value(prompt, "prompt", "The command")]]
         else:
-            texts = (
-                x.text
-                for x in examples.read(inputs.with_every_row(input), self.config, labelled=False)
-            )
-        return (to_json(dataclasses.asdict(each)) for each in self.classify_stream(texts))
+            file = inputs.with_every_row(input)
+            texts = (x.text for x in examples.read(file, self.config, labelled=False))
+            batches = pipes.as_they_come(texts, len) if file.is_pipe else [texts]
+        found = itertools.chain.from_iterable(map(self.classify_stream, batches))
+        return (to_json(dataclasses.asdict(each)) for each in found)
 
+    @checked
     def evaluate(self, split: str = "valid", *, input: str | Path | None = None) -> dict[str, Any]:
         config, tokenizer, run = self.config, self._tokenizer, self.folder.as_run("Evaluation")
         from lm.tasks.classifier import labelled, reader

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +33,7 @@ from lm.inference.rescoring.choice import Weights
 from lm.inference.scoring import LineScorer
 from lm.inference.word_by_word import FOR_A_SEARCH, WordByWord
 from lm.model.spec import model_spec
+from lm.tasks.arguments import checked
 from lm.tasks.opened import OpenModel
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class LanguageModel(OpenModel[Engine]):
     def _scorer_for(self, config: Config, detailed: bool) -> records.Scorer:
         carries = config.score.carry_state
         carries = not self.config.data.sentences if carries is None else carries
-        return lambda lines: self._scorer(map(self._checked, lines), detailed, carries)
+        return lambda lines: self._scorer(lines, detailed, carries)
 
     @property
     def vocabulary(self) -> Sequence[str]:
@@ -108,17 +109,23 @@ class LanguageModel(OpenModel[Engine]):
     def eos_id(self) -> int:
         return self._tokenizer.eos
 
+    @checked
     def encode(self, text: str) -> list[int]:
         """A newline is the end-of-line token; none is added."""
-        return self._tokenizer.encode(self._checked(text)).tolist()
+        return self._tokenizer.encode(text).tolist()
 
+    @checked
     def rewrite(self, text: str) -> str:
         """The text as the model reads it: after `tokenizer.replacements`, and in its spoken form."""
         return self._tokenizer.rewrite(text)
 
+    @checked
     def decode(self, ids: Iterable[int]) -> str:
+        ids = list(ids)
+        self._check_ids(ids)
         return self._tokenizer.decode(ids)
 
+    @checked
     def score_stream(self, lines: Iterable[str], *, entropy: bool = False) -> Iterator[LineScore]:
         """`score` for input of any length: results come in order, a batch at a time."""
         for line in self._scorer_for(self.config, entropy)(lines):
@@ -136,6 +143,7 @@ class LanguageModel(OpenModel[Engine]):
     def score(self, text: str, *, entropy: bool = False) -> LineScore: ...
     @overload
     def score(self, text: list[str], *, entropy: bool = False) -> list[LineScore]: ...
+    @checked
     def score(self, text: str | list[str], *, entropy: bool = False) -> LineScore | list[LineScore]:
         """Score a line, or each of a list, from a zero state. The end of the line is scored too."""
         scores = list(self.score_stream([text] if isinstance(text, str) else text, entropy=entropy))
@@ -145,16 +153,19 @@ class LanguageModel(OpenModel[Engine]):
         self, source: Any, config: Config, against: LanguageModel | None
     ) -> Iterator[Result]:
         settings, is_table = config.score, config.score.format == "table"
-        items = inputs.records(source, config.encoding, settings.pair or [config.data.text_field])
+        batches = inputs.batches(source, config.encoding, settings.pair or [config.data.text_field])
         if settings.pair and (is_table or against):
             raise UserError(
                 "score.pair goes with neither score.against nor the table. Score each field on its own."
             )
-        if settings.pair:
-            return records.in_pairs(items, self._scorer_for(config, False))
+        scorer = self._scorer_for(config, is_table)
         other = against._scorer_for(config, False) if against else None
-        return records.scored(items, self._scorer_for(config, is_table), other)
+        return itertools.chain.from_iterable(
+            records.in_pairs(x, scorer) if settings.pair else records.scored(x, scorer, other)
+            for x in batches
+        )
 
+    @checked
     def score_records(
         self,
         source: str | Path | Iterable[Mapping[str, Any]],
@@ -175,24 +186,26 @@ class LanguageModel(OpenModel[Engine]):
             else:
                 yield result.fields()
 
+    @checked
     def initial_state(self, batch: int = 1) -> NDArray[np.float32]:
         """`[batch, state size]`. Rows are independent, so a beam can pick and copy them."""
         return np.zeros((batch, self._engine.state_size), np.float32)
 
+    @checked
     def step(
         self, ids: ArrayLike, state: ArrayLike
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Read one id for each row; give the next token's `[batch, vocabulary]` log-probabilities
         and the new state. A line begins with `eos_id` and `initial_state`."""
-        ids, state = np.asarray(ids, np.int64), np.asarray(state, np.float32)
+        ids, state = np.asarray(ids), np.asarray(state, np.float32)
         if ids.ndim != 1 or state.shape != self.initial_state(len(ids)).shape:
             raise UserError(
                 "step takes ids of shape [batch], and a state like initial_state(batch)."
             )
-        if ((ids < 0) | (ids >= len(self._tokenizer))).any():
-            raise UserError(f"Ids must be from 0 to {len(self._tokenizer) - 1}.")
-        return self._engine.step(ids, state)
+        self._check_ids(ids.tolist())
+        return self._engine.step(ids.astype(np.int64), state)
 
+    @checked
     def evaluate(
         self, split: str = "valid", *, input: str | Path | None = None, **settings: Any
     ) -> dict[str, Any]:
@@ -231,6 +244,7 @@ class LanguageModel(OpenModel[Engine]):
             return dict.fromkeys(keystrokes.MEASURES)
         return keystrokes.measured(self._tokenizer, self._engine, text, k, is_rewritten)
 
+    @checked
     def rescore(
         self,
         lists: str | Path | Iterable[dict[str, Any]],
@@ -306,13 +320,15 @@ class LanguageModel(OpenModel[Engine]):
         weights = decoder.tuned(utterances, references, fixed)._asdict()
         return {name: weights[name] for name in FOR_A_SEARCH}
 
+    @checked
     def for_pyctcdecode(self, **weights: float) -> PyctcdecodeScorer:
         """The second argument of `pyctcdecode.BeamSearchDecoderCTC`."""
         # It does not show its labels, which nearly always have one case.
         words = WordByWord(self._tokenizer, self._engine, self.folder.counts, ["a"])
         return PyctcdecodeScorer(words, self._weights_of_a_search(weights), self.folder.is_export)
 
-    def score_lines(self, input: str | None, against: LanguageModel | None) -> Iterator[str]:
+    @checked
+    def score_lines(self, input: str | Path | None, against: LanguageModel | None) -> Iterator[str]:
         """What `--mode=score` prints."""
         results, settings = self._results(input, self.config, against), self.config.score
         if settings.format == "table":
@@ -323,7 +339,8 @@ class LanguageModel(OpenModel[Engine]):
             else score_formats.as_json(results, settings.tokens)
         )
 
-    def infer_lines(self, prompt: str | None, input: str | None) -> Iterator[str]:
+    @checked
+    def infer_lines(self, prompt: str | None, input: str | Path | None) -> Iterator[str]:
         config = self.config
         given = config.generate.prompts if prompt is None else [prompt]
         prompts = [
@@ -339,15 +356,17 @@ class LanguageModel(OpenModel[Engine]):
         """Only a `Classifier` does."""
         raise UserError(f"{self.config.logdir} holds a language model. {HOW_TO_CLASSIFY}")
 
-    def _checked(self, text: str) -> str:
-        if self._tokenizer.piece_model and re.search("[\ud800-\udfff]", text):
-            raise UserError(f"{text[:40]!r} holds half a surrogate pair, which is not text.")
-        return text
+    def _check_ids(self, ids: Iterable[float]) -> None:
+        size = len(self._tokenizer)
+        if not all(0 <= each < size and each == int(each) for each in ids):
+            raise UserError(f"Ids must be whole numbers from 0 to {size - 1}.")
 
+    @checked
     def next_token_probs(self, prompt: str = "") -> NDArray[np.float32]:
         """The probability of each token of `vocabulary` after `prompt`, which begins a line."""
-        return np.exp(self._writer.after_prompt(self._checked(prompt), start_of_line=True)[1])
+        return np.exp(self._writer.after_prompt(prompt, start_of_line=True)[1])
 
+    @checked
     def generate(
         self,
         prompt: str = "",
@@ -358,7 +377,7 @@ class LanguageModel(OpenModel[Engine]):
         top_p: float = 1.0,
         stop_at_eos: bool = False,
         start_of_line: bool = True,
-        seed: int = 0,
+        seed: int | None = 0,
     ) -> str:
         """`prompt` and its continuation. Temperature 0 is greedy."""
         chosen = {
@@ -370,9 +389,10 @@ class LanguageModel(OpenModel[Engine]):
             "start_of_line": start_of_line,
         }
         settings = override(Config(), {f"generate.{k}": v for k, v in chosen.items()}).generate
-        return self._writer.continued(self._checked(prompt), settings, seed)
+        return self._writer.continued(prompt, settings, seed)
 
-    def complete(self, text: str, k: int = 3, block: Iterable[str] = ()) -> list[Completion]:
+    @checked
+    def complete(self, text: str, k: int = 3, block: str | Iterable[str] = ()) -> list[Completion]:
         """The `k` likeliest words that finish the text's last one, or that follow a space; the best first.
         None is of those in `block`. What the last call read is not read again."""
-        return self._completer(self._checked(text), k, block)
+        return self._completer(text, k, block)
