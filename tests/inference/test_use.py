@@ -193,7 +193,7 @@ def test_folders_that_are_no_run_or_too_new(trained, command, tmp_path):
         in command("--mode=infer", f"--logdir={trained}", "--model.layers=8", code=2).err
     )
     path = trained / "run.json"
-    path.write_text(path.read_text().replace('"format": 2', '"format": 99'))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     assert "from a newer lstm-lm" in command("--mode=score", f"--logdir={trained}", code=2).err
 
 
