@@ -61,10 +61,7 @@ class Completer:
     def __call__(self, text: str, k: int, block: Iterable[str]) -> list[Completion]:
         if not (isinstance(k, int) and 0 < k <= MOST_SUGGESTIONS):
             raise UserError(f"k must be a whole number from 1 to {MOST_SUGGESTIONS}.")
-        is_several = isinstance(block, Iterable) and not isinstance(block, str)
-        entries = tuple(block) if is_several else (block,)
-        if not all(isinstance(x, str) for x in entries):
-            raise UserError("block must hold strings: a word or a phrase each.")
+        entries = (block,) if isinstance(block, str) else tuple(block)
         text = text.replace("\r\n", "\n")
         start = words.unfinished(text)
         blocked = block_list(entries).after(text.removesuffix(start))
