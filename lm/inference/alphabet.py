@@ -19,7 +19,7 @@ SILENT = re.compile(
     re.IGNORECASE,
 )
 """The labels that stand for no text. `#0` is one of icefall's disambiguation symbols."""
-SPACE = re.compile(r"[ |\u2581]|<space>|<0x(0[9A-D]|20)>", re.IGNORECASE)
+SPACE = re.compile(r"[\s|\u2581]|<space>|<0x(0[9A-D]|20)>", re.IGNORECASE)
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 CONTINUATION = re.compile(r"##.*[^#].*")
 """WordPiece marks the pieces that do not begin a word."""
@@ -131,9 +131,9 @@ def _without_marks(labels: list[str]) -> tuple[list[bool], list[str]]:
         text = re.sub("^##(?=.)" if is_wordpiece else f"^[ {SPACE_MARK}]", "", label)
         if OTHER_MARK.search(text):
             raise UserError(
-                f'The label {label!r} has a mark that is not understood. In labels, write "" for one '
-                f'that stands for no text, " " for one between words, and {SPACE_MARK} before each '
-                "piece that begins a word."
+                f'The label {label!r} has a mark that is not understood. In labels, write "<unk>" '
+                f'for one that stands for no text, " " for one between words, and {SPACE_MARK} before '
+                "each piece that begins a word."
             )
         begins.append(text == label if is_wordpiece else text != label)
         texts.append(text)

@@ -17,9 +17,10 @@ FORM = "log_probs must be an array of [frames, labels] numbers, or a list of suc
 
 def utterances_of(log_probs: Any, lengths: Any) -> tuple[list[Frames], bool]:
     """Each utterance, cut to its length, and whether `log_probs` was a single one."""
-    if not (isinstance(log_probs, Sequence) or getattr(log_probs, "ndim", 0)):
+    dimensions = getattr(log_probs, "ndim", 0)
+    if not (dimensions or isinstance(log_probs, Sequence)):
         raise UserError(f"{FORM}, and is of type {type(log_probs).__name__}.")
-    is_one = getattr(log_probs, "ndim", 0) == 2 or (
+    is_one = dimensions == 2 or (
         len(log_probs) > 0 and _numbers(next(iter(log_probs)), FORM).ndim < 2
     )
     utterances = [_numbers(x, FORM) for x in ([log_probs] if is_one else log_probs)]

@@ -33,6 +33,8 @@ SAID = heard("we|met", LETTERS)
         (["[PAD]", "[CLS]", "n", "##o", "on"], 0, ["[CLS]", "n", "##o", "on"], "no on"),
         ([*"no _"], 3, "no on", "no on"),
         (["", *"no _"], 0, "n_o on", "n_o on"),
+        (["", *"no|\xa0"], 0, "no\xa0on", "no on"),
+        (["", "▁", "n", "##o"], 0, ["n", "▁", "##o", "##o"], "n oo"),
         (["", " n", "o"], 0, [" n", "o", " n"], "no n"),
         (["", "▁n", *BYTES], 0, ["▁n", "<0xC3>", "<0xA9>", "<0x20>", "<0x6F>"], "né o"),
         (["", "▁n", *BYTES], 0, ["▁n", "<0xC3>"], "n\ufffd"),
@@ -93,6 +95,13 @@ def test_any_scale_precision_and_padding(dtype, model):
         ]
         utterances = [each.astype(dtype) for each in (x, *padded)]
         assert model.decode_ctc(utterances, LETTERS) == ["we met"] * 4
+
+
+def test_the_advice_for_an_unknown_mark_leaves_the_blank_where_it_was(model):
+    frames = heard(["n", "<noise>", "o"], ["_", "<noise>", *"no "])
+    with pytest.raises(lm.UserError, match='write "<unk>"'):
+        model.decode_ctc(frames, ["_", "<noise>", *"no "])
+    assert model.decode_ctc(frames, ["_", "<unk>", *"no "]) == "no"
 
 
 def test_lengths_cut_off_whatever_follows(model):
