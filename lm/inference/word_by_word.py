@@ -1,6 +1,7 @@
 """A text's rescoring total, a word at a time, for many texts at once. Decoders search with this."""
 
 import functools
+import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ def unrolled(chain: Chain[T] | None) -> tuple[T, ...]:
     return tuple(x for part in reversed(parts) for x in part)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     """Some tokens, of which the last is not read yet: most are pruned without ever being continued."""
 
@@ -84,7 +85,7 @@ class WordByWord:
         self._fold = to_the_models_case(tokenizer, counts, engine, letters)
         self._rarities = rarities(tokenizer, counts).tolist()
         self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
-        self._kept: deque[Node] = deque()
+        self._kept: deque[weakref.ref[Node]] = deque()  # A pruned node is freed at once.
         self._most_kept = max(1, CACHED_LOGITS // len(tokenizer))
         self.start = History(
             None, None, Node(np.zeros(engine.state_size, np.float32), tokenizer.eos, 0.0)
@@ -157,6 +158,7 @@ class WordByWord:
             for node, log_probs, state in zip(some, *results, strict=True):
                 node.after = log_probs, state.copy()
                 branch(node, *node.after)
-            self._kept.extend(some)
+            self._kept.extend(map(weakref.ref, some))
             while len(self._kept) > self._most_kept:
-                self._kept.popleft().after = None
+                if oldest := self._kept.popleft()():
+                    oldest.after = None
