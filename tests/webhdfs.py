@@ -26,7 +26,9 @@ def status_of(path, suffix):
     }
 
 
-def webhdfs(root):
+def webhdfs(root, unreadable=()):
+    """The data node fails on the files whose names are in `unreadable`."""
+
     def local(name):
         return root / name.lstrip("/")
 
@@ -57,6 +59,8 @@ def webhdfs(root):
                     else [status_of(path, "")]
                 )
                 return 200, {"FileStatuses": {"FileStatus": found}}
+            case "OPEN" if path.name in unreadable:
+                return refusal(403, "BlockMissingException", path.name)
             case "OPEN":
                 start = int(query.get("offset", 0))
                 return 200, path.read_bytes()[start:][: int(query.get("length", 2**62))]

@@ -9,6 +9,7 @@ from typing import IO
 
 import fsspec
 
+from lm.data.corpus.files import file_system
 from lm.storage import PARTIAL, atomic_file
 
 BLOCK = 1 << 22
@@ -18,7 +19,7 @@ class Remote:
     def __init__(self, url: str, beat: Callable[[], None]) -> None:
         """`beat` is called whenever a transfer gets on. Not every file system's `put_file` reports
         that, and it takes a path, which a newer checkpoint may replace during the copy."""
-        self.filesystem, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+        self.filesystem, root = file_system(url)
         self.root, self._beat = root.rstrip("/"), beat
         generic = type(self.filesystem).mv is fsspec.AbstractFileSystem.mv
         self._has_folders = not (generic or self.filesystem.async_impl)

@@ -107,8 +107,8 @@ def test_a_share_of_each_class_is_held_out_and_always_the_same(tmp_path):
         ("a,x\nb,x", "a,x", r"train.csv, line 2 on, every training text has the label 'x'"),
         ("a,x\nb,y", "a,x\nb,z", r"valid.csv, line 3 has the label 'z', which no .* 'x', 'y'"),
         ("a, b,x\nb,y", "a,x", r"train.csv, line 2 has 3 cells"),
-        ("a,x\nb,y", "", r"valid split .* has no texts"),
-        ("", "a,x", r"train split is empty"),
+        ("a,x\nb,y", "", r"valid.csv yields no text"),
+        ("", "a,x", r"train.csv yields no text"),
         (",x\n ,y", "a,x", r"train split is empty"),
     ],
 )

@@ -9,7 +9,8 @@ import pytest
 
 import lm
 from lm import resolve, storage
-from lm.data.corpus.prepare import prepare
+from lm.data.corpus.prepare import prepare, stored_as
+from lm.data.corpus.store import Corpus
 from lm.inference import inputs
 from lm.inference.score_formats import _cell
 from lm.runs.folder import RunFolder
@@ -47,12 +48,18 @@ def test_labels_that_differ_in_case_are_one_class(tmp_path):
         ["a; b", "b;a"],
         ["1", "2", "1|2"],
         ["x", "['a', 'b']"],
-        ["a", "b", "a b"],
     ],
 )
 def test_several_labels_in_a_cell_are_refused(labels, tmp_path):
     with pytest.raises(lm.UserError, match=r"line \d: .* holds several labels.* Keep one"):
         prepared(write_table(tmp_path / "a.csv", [("a", x) for x in labels * 2]))
+
+
+def test_a_class_may_be_named_by_the_words_of_others(tmp_path, capsys):
+    labels = ["history", "natural", "natural history"]
+    corpus = prepared(write_table(tmp_path / "a.csv", [("a", x) for x in labels * 2]))
+    assert list(corpus.classes) == labels
+    assert "'natural history' is one class" in capsys.readouterr().err
 
 
 def test_a_comma_or_a_space_may_be_part_of_a_class(tmp_path):
@@ -100,6 +107,33 @@ def test_json_lines_on_stdin_are_read_as_from_a_file(read, monkeypatch):
         items('{"body": "a", "title": "b"}\n')
 
 
+@pytest.mark.parametrize("read", [texts_to_classify, inputs.items])
+def test_a_named_column_is_read_under_any_suffix(read, tmp_path, monkeypatch, capsys):
+    def items(text, field="word"):
+        path = write(tmp_path, {"a.tok": text}) / "a.tok"
+        return list(read(str(path), lm.Config(data={"text_field": field})))
+
+    table = "zone\tWord\n1\tIf,\n2\tyou\n"
+    assert items(table) == items('"word";zone\nIf,;1\nyou;2\n') == ["If,", "you"]
+    assert items("a word of prose\n") == ["a word of prose"] and not capsys.readouterr().err
+    assert items(table, "wrod") == table.splitlines()
+    assert "names no column 'wrod'" in capsys.readouterr().err
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(table.encode())))
+    with pytest.raises(lm.UserError, match="stdin is a table"):
+        list(read(None, lm.Config(data={"text_field": "word"})))
+
+
+def test_ids_of_older_rules_outlast_a_new_preparation(tmp_path, monkeypatch):
+    text = write(tmp_path / "text", {"train.txt": "u1 a b\nu2 b\nu3 c a\n", "valid.txt": "b a\n"})
+    config = lm.Config(data_root=text, processed_data_folder=tmp_path / "ids")
+    with monkeypatch.context() as older:
+        older.setattr("lm.data.corpus.reuse.RULES", "3-")
+        older.setattr("lm.data.corpus.transcripts.begin_with_ids", lambda _: False)
+        own = Corpus(shutil.copytree(prepare(config).folder, tmp_path / "own"))
+    assert "u1" in own.tokenizer.tokens and "u1" not in prepare(config).tokenizer.tokens
+    assert np.array_equal(stored_as(own, config).ids("train"), own.ids("train"))
+
+
 def test_books_and_logs_are_read_and_what_is_left_out_is_named(tmp_path, capsys):
     files = {"License to Wed.txt": "book\n", "Chat.log": "chat\n", "README_of_a_dog.txt": "dog\n"}
     files |= {"LICENSE.md": "no\n", "train.log": "no\n", ".git/HEAD": "no\n", "z.txt": "a b\n" * 99}
@@ -113,7 +147,7 @@ def test_an_older_run_goes_on_with_the_ids_that_it_began_with(trained, text_fold
     text = shutil.copytree(text_folder, tmp_path / "text")
     settings = json.loads((trained / "run.json").read_bytes())["config"] | {"data_root": str(text)}
     storage.write_json(trained / "run.json", 1, {"config": settings})
-    manifest = storage.read_json(trained / "corpus/corpus.json", 3) | {
+    manifest = storage.read_json(trained / "corpus/corpus.json", 4) | {
         "origin": "0123",
         "seal": None,
     }

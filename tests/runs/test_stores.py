@@ -11,7 +11,10 @@ from pyftpdlib.handlers import FTPHandler
 from pyftpdlib.ioloop import IOLoop
 from pyftpdlib.servers import FTPServer
 
+from lm import Config, UserError
+from lm.data.corpus.prepare import prepare
 from lm.runs.remote import Remote
+from tests.corpus.test_sources import write
 from tests.runs.test_mirror import bucket  # noqa: F401
 from tests.support import assert_identical, contents
 from tests.webhdfs import webhdfs
@@ -108,3 +111,20 @@ def test_a_mirror_overwrites_nothing_that_is_not_its_runs(
     command(*run, f"--mirror={trained}", "--continue_learning", "--mode=train_eval")
     best = trained / "checkpoints/best.npz"
     assert contents(tmp_path)[best] == before[best]
+
+
+def test_a_data_nodes_error_is_not_a_files_content(tmp_path):
+    files = {"train.txt": "a b\n", "valid.txt": "b a\n"}
+    with webhdfs(write(tmp_path / "store", files).parent, unreadable=["valid.txt"]) as url:
+        url = url.replace("http://", "webhdfs://") + "/store"
+        remote = Remote(url, lambda: None)
+        assert remote.read("train.txt") == b"a b\n"
+        with pytest.raises(OSError, match="answered 403"):
+            remote.read("valid.txt")
+        with pytest.raises(OSError, match="answered 403"):
+            remote.get("valid.txt", tmp_path / "copy")
+        assert not (tmp_path / "copy").exists()
+        local = {"data_root": tmp_path / "store/train.txt", "data": {"valid": f"{url}/valid.txt"}}
+        for settings in ({"data_root": url}, local):
+            with pytest.raises(UserError, match=r"valid\.txt: the server answered 403"):
+                prepare(Config(**settings, processed_data_folder=tmp_path / "ids"))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from lm.errors import Unreadable, UserError
 from lm.storage import explain
@@ -67,6 +67,28 @@ class File:
 
 
 STDIN = File(None, "", "stdin")
+
+
+def no_text(name: str, what_it_has: str) -> UserError:
+    return UserError(f"{name} yields no text: it has {what_it_has}. Mend it, or leave it out.")
+
+
+def file_system(url: str) -> tuple["AbstractFileSystem", str]:
+    """And the path within it. fsspec's webhdfs checks the status of a name node's answer, but gives
+    whatever a data node answers as the file's content."""
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(url, skip_instance_cache=True)
+    store = getattr(filesystem, "fs", filesystem)  # A cache lies around it.
+
+    def check(response: Any, **_: Any) -> None:
+        is_checked = response.url.startswith(store.url) and "op=OPEN" not in response.url
+        if not (response.ok or is_checked):
+            raise OSError(f"the server answered {response.status_code} {response.reason}")
+
+    if "webhdfs" in store.protocol:
+        store.session.hooks["response"].append(check)
+    return filesystem, path
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from lm.console import note
+from lm.console import note, warn
 from lm.data.corpus import tables, tfrecords, transcripts
 from lm.data.corpus.compression import decompressed
-from lm.data.corpus.files import File, errors_named
+from lm.data.corpus.files import File, errors_named, no_text
 from lm.errors import UserError
 
 BLOCK = 1 << 18
@@ -180,6 +180,22 @@ def _is_json(start: str) -> bool:
     return False
 
 
+def _table_by_header(file: File, start: str, field: str) -> str | None:
+    """A file of any name is a table if its first line has a column that was asked for by name. Other
+    files stay plain text, as a run keeps the `field` of its corpus."""
+    if field == "text":
+        return None
+    header = start.lstrip("\n").partition("\n")[0]
+    suffix = tables.suffix_by_header(header, field)
+    if file.is_stdin or file.is_pipe:  # A table is read more than once.
+        if suffix and header.strip(' "').casefold() != field.casefold():
+            raise UserError(f"{file.name} is a table with the column '{field}'. Give it as a file.")
+        return None
+    if not suffix and "\t" in header:
+        warn(f"The first line of {file.name} names no column '{field}', so it is read as no table.")
+    return suffix
+
+
 def _has_ids(file: File, start: str) -> bool:
     """Where each line is to have its result, only a file's name can say so."""
     if file.is_transcript or re.search(r"\.trans\.txt(\.\w+)?$", file.name):
@@ -229,7 +245,9 @@ def read_content(file: File, encoding: str, fields: Sequence[str]) -> Iterator[R
             yield from pieces
         elif suffix in JSON_LINES or re.match(record, first) or (file.is_stdin and _is_json(first)):
             yield from json_records(pieces, file.name)
-        elif suffix in (*transcripts.SUBTITLES, ".trn", ".stm") or _has_ids(file, first):
+        elif kind := _table_by_header(file, first, fields[0]):
+            yield from _from_table(file, encoding, fields, kind)
+        elif suffix in transcripts.SUFFIXES or _has_ids(file, first):
             for place, key, text in transcripts.utterances(in_lines(pieces), file.name, suffix):
                 yield place, {"id": key, fields[0]: text}
         else:
@@ -261,7 +279,12 @@ def read_pieces(file: File, encoding: str, field: str, gap: str = "") -> Iterato
         if kind is str:
             yield from map(str, content)
         else:
-            yield from (line + gap for line in _as_lines(text_of(each, field) for each in content))
+            has_text = False
+            for line in _as_lines(text_of(each, field) for each in content):
+                has_text = has_text or not line.isspace()
+                yield line + gap
+            if not has_text:
+                raise no_text(file.name, f"records whose '{field}' is empty in all")
 
 
 def read_blocks(files: Iterable[File], encoding: str, field: str, gap: str = "") -> Iterator[str]:

@@ -13,8 +13,15 @@ from lm.data.corpus.store import Corpus, Writer
 from lm.errors import Damaged
 from lm.storage import atomic_folder, digest
 
-RULES = "3-"
+RULES = "4-"
 """Begins a corpus's origin. It changes when the same files would be read in another way."""
+
+
+def _keep_for_its_runs(earlier: Corpus, new: Corpus) -> None:
+    """Ids that were read by other rules cannot be made again, and a run resumes only on its own."""
+    aside = earlier.folder.with_name(f"{earlier.folder.name}-{digest(earlier.fingerprint)}")
+    if earlier.fingerprint != new.fingerprint and not aside.exists():
+        earlier.folder.rename(aside)
 
 
 def cached(folder: Path, origin: Any, build: Callable[[Path, Path], Writer]) -> Corpus:
@@ -43,12 +50,15 @@ def cached(folder: Path, origin: Any, build: Callable[[Path, Path], Writer]) -> 
     try:
         if corpus := current():
             return corpus
-        if folder.exists() and not Corpus.if_whole(folder):
+        earlier = Corpus.if_whole(folder)
+        if folder.exists() and not earlier:
             warn(f"{folder} is damaged, and is prepared again.")
         with atomic_folder(folder) as partial:
             with tempfile.TemporaryDirectory(dir=partial) as work:
                 writer = build(partial, Path(work))
             writer.finish(origin)
+            if earlier and not earlier.origin.startswith(RULES):
+                _keep_for_its_runs(earlier, Corpus(partial))
         return Corpus(folder).checked()
     finally:
         lock.release()

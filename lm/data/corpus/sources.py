@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lm.data.corpus import splits, web, wikitext
 from lm.data.corpus.compression import decompressed
-from lm.data.corpus.files import File, errors_named
+from lm.data.corpus.files import File, errors_named, file_system
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.errors import UserError
 from lm.storage import digest
@@ -86,7 +86,7 @@ def _outside(pattern: str, beside: str) -> list[File]:
     for place in [pattern] if "://" in pattern else [pattern, posixpath.join(beside, pattern)]:
         if place.startswith(("http://", "https://")):
             return _outside(place, beside)
-        filesystem, path = fsspec.url_to_fs(place)
+        filesystem, path = file_system(place)
         if filesystem.isfile(path):
             return [File.at(filesystem, path, posixpath.basename(path))]
         if glob.has_magic(path) and (found := _by_glob(filesystem, path)):
@@ -157,7 +157,7 @@ def _on_the_web(url: str, settings: Choice) -> Splits:
 
 def _in_a_file_system(location: str, settings: Choice, skip: Path | None, setting: str) -> Splits:
     if "://" in location:
-        filesystem, root = fsspec.url_to_fs(location, skip_instance_cache=True)
+        filesystem, root = file_system(location)
     else:
         filesystem, root = LocalFileSystem(), location
     if filesystem.isfile(root):

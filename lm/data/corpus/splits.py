@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lm.console import note
+from lm.data.corpus import tfrecords
 from lm.data.corpus.files import KALDI_FILES, File
 from lm.errors import UserError
 
@@ -112,9 +113,18 @@ def _are_books(files: list[File], has_valid: bool) -> bool:
     return all(by_chance)
 
 
+def _without_side_files(files: list[File]) -> list[File]:
+    """TensorFlow Datasets keeps features, labels and vocabularies beside its records."""
+    records = {x.name for x in files if re.search(tfrecords.NAME, x.name)}
+    infos = (x.name for x in files if posixpath.basename(x.name) == "dataset_info.json")
+    folders = set(map(posixpath.dirname, infos)) & set(map(posixpath.dirname, records))
+    return [x for x in files if x.name in records or posixpath.dirname(x.name) not in folders]
+
+
 def not_given(files: list[File], given: Splits) -> list[File]:
     named = {file.path for group in given.values() for file in group}
-    rest = [x for x in files if not (HIDDEN.search(x.name) or NOT_CORPUS.search(x.name))]
+    rest = _without_side_files(files)
+    rest = [x for x in rest if not (HIDDEN.search(x.name) or NOT_CORPUS.search(x.name))]
     # A chat's log is text, but train.log beside other files is a program's.
     logs = {
         x.path

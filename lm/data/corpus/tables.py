@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from lm.data.corpus.files import no_text
 from lm.errors import UserError
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
@@ -66,6 +67,16 @@ def _header(
         f"{name} has no column '{fields[0]}': it begins {start!r}. Name the column with the text by "
         "--data.text_field; the file needs a header line."
     )
+
+
+def suffix_by_header(line: str, field: str) -> str | None:
+    """Of the kind of table that `line` could be the header of, with the column `field`."""
+    for suffix in (".tsv", ".csv"):
+        for delimiter in DELIMITERS[suffix]:
+            names = [cell.strip(' "').casefold() for cell in line.split(delimiter)]
+            if field.casefold() in names:
+                return suffix
+    return None
 
 
 def _is_quoted(lines: Iterable[str]) -> bool:
@@ -132,3 +143,5 @@ def records(
         raise UserError(
             f"{place}: a quotation mark is out of place ({error}). Within quotes, double it."
         ) from None
+    if not rows.line_num:
+        raise no_text(name, "a header and no rows")

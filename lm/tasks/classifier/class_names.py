@@ -24,6 +24,12 @@ def classes_of(counts: Mapping[str, int]) -> list[str]:
     for key, label in spellings.items():
         if key.endswith(".") and (other := spellings.get(key.rstrip("."))):
             warn(f"The labels {label!r} and {other!r} are taken as different classes.")
+    for key, label in spellings.items():
+        if " " in key and spellings.keys() >= set(key.split()):
+            warn(
+                f"A label such as {label!r} is one class, though each of its words is a class too."
+            )
+            break
     return sorted(spellings.values(), key=natural)
 
 
@@ -37,11 +43,11 @@ def refuse_several(places: Mapping[str, str]) -> None:
     be one class. A part that is a label too does, and so do the same parts in another order."""
     labels, orders = set(map(folded, places)), dict[frozenset[str], list[str]]()
     for label, place in places.items():
-        parts, words = [folded(x) for x in SEPARATOR.split(label) if x], folded(label).split()
+        parts = [folded(x) for x in SEPARATOR.split(label) if x]
         in_a_row = len(parts) > 1 and (
             not labels.isdisjoint(parts) or orders.setdefault(frozenset(parts), parts) != parts
         )
-        if in_a_row or A_LIST.fullmatch(label) or (len(set(words)) > 1 and labels >= set(words)):
+        if in_a_row or A_LIST.fullmatch(label):
             raise UserError(
                 f"{place}: {label[:60]!r} holds several labels, and a classifier gives a text one "
                 "class. Keep one label for each text, or train a yes-or-no classifier for each label. "
