@@ -1,6 +1,7 @@
 """Error rates that are right whatever form the lists and the references take."""
 
 import errno
+import itertools
 import json
 import random
 import shutil
@@ -10,8 +11,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from rapidfuzz.distance import Levenshtein
 
 import lm
+from lm.data.corpus.transcripts import marked
 from lm.data.text.tokenizer import Tokenizer
 from lm.data.text.word_filter import WordFilter
 from lm.inference.casing import to_the_models_case
@@ -287,3 +290,36 @@ def test_a_beam_drops_only_what_the_guess_puts_behind(_trained, monkeypatch):
     found = model.rescore(records, beam=1.5, **weights).best
     assert found == [pytest.approx(x | {"id": x["id"] // 10}, abs=1e-4) for x in expected]
     assert len(score.call_args.args[0]) == tokens < 600
+
+
+@pytest.mark.parametrize(
+    ("heard", "errors", "words"),
+    [
+        ("um we are going uh home", 0, 6),
+        ("we're going home", 0, 4),
+        ("uh we're going er home", 1, 5),
+        ("we going home now", 2, 4),
+    ],
+)
+def test_sclites_choices_and_optional_words_are_no_errors(heard, errors, words, tmp_path):
+    reference = "{ um / uh / @ } {we are/we're} going (uh) home (u1)\n;; a comment\n"
+    found = rates(tmp_path, {"lists": json_lines(("u1", heard, 0)), "references": reference})
+    assert (found["words"], found["wer_before"]) == (words, pytest.approx(100 * errors / words))
+
+
+def test_errors_against_choices_are_the_fewest_against_any_of_their_texts():
+    generator = random.Random(0)
+
+    def phrase(longest):
+        return " ".join(generator.choices("abc", k=generator.randint(0, longest)))
+
+    for _ in range(100):
+        choices = [[phrase(2) for _ in range(generator.randint(2, 3))] for _ in range(3)]
+        text = " ".join("{ " + " / ".join(x or "@" for x in each) + " }" for each in choices)
+        heard = phrase(6)
+        found = error_rates.errors_of(
+            {"u": [lists.Hypothesis(heard, 0)]}, {"u": marked(f"a {text}", "u")}
+        )
+        truths = [" ".join(["a", *x]).split() for x in itertools.product(*choices)]
+        expected = min((Levenshtein.distance(x, heard.split()), len(x)) for x in truths)
+        assert (found.counts[0], found.lengths[0]) == expected
