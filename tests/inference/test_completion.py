@@ -108,7 +108,7 @@ def words_after(model, text, k=3, block=()):
 
 @pytest.fixture(scope="module", params=["word", "char", "sentencepiece"])
 def chat(request, tmp_path_factory):
-    text = "un b'x\ngo to z\nok 👨\u200d🍳\nso \u3164 \u200d\nم\u200cی\n" * 99
+    text = "un b'x\ngo to z\nok 👨\u200d🍳\nk\u200dq\nso \u3164 \u200d\nم\u200cی\n" * 99
     return model_of(corpus_of(text, tmp_path_factory.mktemp("chat"), kind=request.param))
 
 
@@ -132,11 +132,22 @@ def test_a_phrase_is_not_completed_and_its_words_are_still_offered(chat, tmp_pat
     assert "z" not in words_after(chat, "go to z", block=block)
 
 
+def test_an_empty_block_list_gets_a_warning(tmp_path, capsys):
+    (tmp_path / "block").write_text("\n")
+    blocking.read_block_list(str(tmp_path / "block"), "utf-8")
+    assert "nothing is blocked" in capsys.readouterr().err
+
+
+def test_a_gap_of_any_width_is_one_space(chat):
+    assert chat.complete("go\u00a0to  ") == chat.complete("go to ")
+
+
 def test_nothing_invisible_is_offered_but_a_joiner_within_a_word_stays(chat):
     for text in ("ok 👨", "ok 👨\u200d", "so ", "م"):
         found = words_after(chat, text, 9)
         assert not {x[end] for x in found for end in (0, -1)} & {*"\u200c\u200d\u3164"}
     assert words_after(chat, "so ")
+    assert words_after(chat, "k")[0] == "k"
     assert words_after(chat, "م")[0] == words_after(chat, "م\u200c")[0] == "م\u200cی"
 
 

@@ -62,6 +62,8 @@ def read_block_list(path: str | None, encoding: str) -> tuple[str, ...]:
         return ()
     file = File.on_disk(Path(path).expanduser(), path)
     lines = tuple(reading.in_lines(reading.read_as_it_is(file, encoding)))
+    if not any(map(_words, lines)):
+        warn(f"complete.block {path} is empty, so nothing is blocked.")
     others = [
         (number, line)
         for number, line in enumerate(lines, 1)

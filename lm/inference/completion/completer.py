@@ -49,6 +49,7 @@ class Completer:
         if self._reads_lines_alone:
             first = max(first, text.rfind("\n", first, end) + 1)
         text = words.with_apostrophe(text[first:end], self._apostrophe)
+        text = words.GAP.sub(" ", text)
         start = words.unfinished(text)
         if len(start) > words.LONGEST:
             return []

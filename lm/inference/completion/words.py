@@ -6,14 +6,14 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lm.data.text.numbers import UNSPACED
+from lm.data.text.numbers import SPACES, UNSPACED
 
 LONGEST = 40
 """Characters. A longer word gets no suggestion."""
 INVISIBLE = "\u034f\u115f\u1160\u17b4\u17b5\u3164\uffa0"
 """The letters and marks among Unicode's default ignorable code points."""
 ZERO_WIDTH = "\u200c\u200d"
-"""They shape the letters of Persian and Indic words: between two of them, or after a virama."""
+"""They shape the letters of Arabic and Indic scripts: between two of them, or after a virama."""
 MARKS = "".join(
     x
     for x in map(chr, range(0x300, 0xE00))
@@ -22,12 +22,13 @@ MARKS = "".join(
 VIRAMAS = "".join(x for x in MARKS if unicodedata.combining(x) == 9)
 BASE = rf"[^\W_{UNSPACED}{INVISIBLE}]"
 LETTER = rf"(?>{BASE}|[{VIRAMAS}][{ZERO_WIDTH}]|[{MARKS}])"
-JOINER = f"['’{ZERO_WIDTH}-]"
+JOINER = rf"(?:['’-]|(?<![^\u0600-\u0dff])[{ZERO_WIDTH}])"
 SPACED = rf"{BASE}{LETTER}*(?:{JOINER}{LETTER}+)*"
 WORD = re.compile(rf"{SPACED}|(?:(?![{INVISIBLE}])[{UNSPACED}])+")
 UNFINISHED = re.compile(rf"(?:{SPACED}{JOINER}?)?")
 GOES_ON = re.compile(rf"{JOINER}?{LETTER}|{JOINER}\Z")
 """What follows a word that has not ended."""
+GAP = re.compile(rf"(?<=\S)[{SPACES}]+")
 APOSTROPHE = re.compile("['’]")
 
 
