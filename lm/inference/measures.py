@@ -11,7 +11,7 @@ from lm.config import Config
 from lm.data.corpus.store import Size
 from lm.data.corpus.texts import read_text
 from lm.data.text import coverage
-from lm.data.text.tokenizer import UNK, Tokenizer
+from lm.data.text.tokenizer import UNK, Tokenizer, composed
 from lm.errors import UserError
 from lm.inference import inputs
 from lm.inference.engine import Engine
@@ -71,7 +71,7 @@ def of_an_export(
     ids = tokenizer.lookup(tokens)
     coverage.warn_if_unknown(tokenizer, np.bincount(ids), name)
     log_probs = engine.score(ids, segments_of(ids, config, tokenizer.eos), False).log_probs
-    counted = text if tokenizer.spoken else written
+    counted = text if tokenizer.spoken else composed(written)
     words = len(ids) if tokenizer.kind == "word" else len(counted.split()) + counted.count("\n")
     size = Size(len(ids), words, len(counted.encode()))
     nats = -float(log_probs.sum(dtype=np.float64))

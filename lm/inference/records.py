@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from lm.data.text.tokenizer import composed
 from lm.inference.inputs import Item
 from lm.inference.scoring import ScoredLine
 
@@ -31,7 +32,7 @@ class Result(NamedTuple):
 def _bits_per_byte(line: ScoredLine) -> float:
     """The line's end is a byte."""
     nats = -(line.log_prob + line.spelling_log_prob)
-    return nats / math.log(2) / (len(line.text.encode()) + 1)
+    return nats / math.log(2) / (len(composed(line.text).encode()) + 1)
 
 
 def scored(items: Iterable[Item], scorer: Scorer, against: Scorer | None) -> Iterator[Result]:

@@ -16,7 +16,7 @@ from lm import UserError, resolve
 from lm.data.corpus import cutting, given
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.prepare import prepare
-from lm.data.text.tokenizer import Tokenizer
+from lm.data.text.tokenizer import Tokenizer, composed
 from lm.framework import tf
 from tests import support
 
@@ -171,4 +171,7 @@ def test_words_are_cut_in_threads_as_the_tokenizer_cuts_them(monkeypatch):
     expected = [token for block in blocks for token in Tokenizer("word").split(block)]
     cutter = Cutter(Tokenizer("word", sorted(set(expected))))
     assert [cutter.tokenizer.tokens[i] for ids in cutter(blocks) for i in ids] == expected
-    assert (cutter.size.tokens, cutter.size.bytes) == (len(expected), len("".join(blocks).encode()))
+    assert (cutter.size.tokens, cutter.size.bytes) == (
+        len(expected),
+        len(composed("".join(blocks)).encode()),
+    )

@@ -24,6 +24,7 @@ from lm.inference.engine import Scores
 from lm.inference.inputs import Item
 from lm.inference.scoring import LineScorer
 from lm.openseq2seq.processed import REPLACEMENTS
+from lm.tasks.language_model.evaluator import file_text
 
 WORDS = ["and", "the", "said", "Alice", "Mock Turtle", "Queen", "went", "don 't", "x-ray"]
 
@@ -214,6 +215,12 @@ def test_new_pieces_compose_accents_and_others_keep_their_ids(tmp_path):
     assert corpora[0].fingerprint == corpora[1].fingerprint
     one, other = model_of(corpora[0]).score([line, apart])
     assert one.tokens == other.tokens
+    figures = [
+        model_of(corpora[0]).evaluate(input=tmp_path / x / "text") for x in ("composed", "apart")
+    ]
+    assert figures[0]["bits_per_byte"] == figures[1]["bits_per_byte"]
+    assert len({next(results(corpora[0], x)).scores["bits_per_byte"] for x in (line, apart)}) == 1
+    assert file_text("", [apart], corpora[0].tokenizer).size.bytes == len(line.encode())
     former = {"normalization_rule_name": "identity", "unk_piece": pieces.FORMER_UNKNOWN}
     for options in (former, {"normalization_rule_name": "identity"}):
         tokenizer = corpus_of(text, tmp_path, options).tokenizer

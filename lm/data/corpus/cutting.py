@@ -70,7 +70,9 @@ class Cutter:
             if mid_line and block[0].isspace() and not text[:1].isspace():
                 text = f" {text}"  # The rules took the block's start for a line's.
             # In spoken form the model is not asked for what the rules have dropped.
-            yield text, text if self.tokenizer.spoken else block, mid_line
+            is_only_composed = self.tokenizer.composes and not self.tokenizer.replacements
+            counted = text if self.tokenizer.spoken or is_only_composed else composed(block)
+            yield text, counted, mid_line
             mid_line = not block.endswith("\n")
 
     def _by_parts_of_words(self, blocks: Iterable[tuple[str, str, bool]]) -> Iterator[Cut]:
