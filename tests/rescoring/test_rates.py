@@ -170,7 +170,7 @@ def test_a_cased_model_keeps_its_names_in_text_of_one_case(kind, is_export, tmp_
 
         labels = ["", *sorted(set(heard))]
         frames = np.eye(len(labels))[[i for x in heard for i in (labels.index(x), 0)]]
-        (found,) = model._decoder(labels, 4, {})([frames])
+        (found,) = model._decoder([frames], labels, None, 4, {})([frames])
         assert found[heard].terms[:3] == (expected, 8, 0)
 
         scorer = model.for_pyctcdecode()
