@@ -162,7 +162,7 @@ class HeldOut:
         covered = _within(starts, starts + WINDOW, int(lines.ends[-1]))
         counts = np.diff(np.append(0, np.cumsum(covered))[lines.ends], prepend=0)
         shares = counts / np.maximum(1, np.diff(lines.ends, prepend=0))
-        return lines.sizes * np.where(self._of_whole_lines(), 1, shares).astype(np.float64)
+        return np.asarray(lines.sizes * np.where(self._of_whole_lines(), 1, shares), np.float64)
 
 
 def refusal(split: str, share: float, held: str, training: str) -> UserError:
