@@ -4,6 +4,7 @@ import pytest
 from lm import Config
 from lm.data.corpus import wikitext
 from lm.data.corpus.prepare import prepare
+from lm.data.corpus.splits import SPLITS
 from lm.storage import sha256
 from tests.support import metrics
 
@@ -49,7 +50,7 @@ def test_parquet_gives_the_ids_of_the_text(table, plain, corpora):
     known = [x for splits in wikitext.TEXT_SHA256.values() for x in splits.values()]
     assert wikitext.text_sha256([corpora / table]) == sha256(corpora / plain) in known
     ours, theirs = (
-        prepare(Config(data_root=corpora, data={"train": name, "valid": name, "max_overlap": 1}))
+        prepare(Config(data_root=corpora, data=dict.fromkeys(SPLITS, name) | {"max_overlap": 1}))
         for name in (table, plain)
     )
     assert ours.tokenizer.tokens == theirs.tokenizer.tokens

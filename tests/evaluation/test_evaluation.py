@@ -189,7 +189,7 @@ def test_each_memory_helps_is_tuned_once_and_leaves_the_checkpoints_alone(
     (tmp_path / "echo").mkdir()
     for split, lines in [("train", 200), ("valid", 30)]:
         (tmp_path / f"echo/{split}.txt").write_text("w90 w17 w55 w61 w8 w73\n" * lines)
-    echo = prepare(Config(data_root=tmp_path / "echo"), run.tokenizer)
+    echo = prepare(Config(data_root=tmp_path / "echo", data={"max_overlap": 1}), run.tokenizer)
     run.write(run.config, echo)
     model = lm.load(trained)
     plain, cached = (model.evaluate(streams=1, cache_size=n)["loss"] for n in (0, 50))
