@@ -27,6 +27,7 @@ def main(novels, wikitext, folder):
     for share in SHARES:
         run, mix = folder / str(share), {novels: 1 - share} | ({str(small): share} if share else {})
         flags = [f"--data.mix={json.dumps(mix)}", f"--max_steps={STEPS}", f"--logdir={run}"]
+        flags += ["--data.hold_out=end", "--data.max_overlap=1"]
         result_of(*OURS, "--config_file=lstm-sentencepiece", *flags, "--continue_learning=auto")
         use = [*OURS, f"--logdir={run}", "--mode=eval"]
         articles = result_of(*use, f"--input={other_articles}")["bits_per_byte"]

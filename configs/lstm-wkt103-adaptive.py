@@ -1,9 +1,9 @@
 """The WikiText-103 recipe for best perplexity: deep, residual, with tied adaptive inputs.
 
-It aims at 36.4, the test perplexity of Rae et al.'s LSTM (2018), and has not been run to the end
-here. The window, cutoffs and light dropout follow the WikiText-103 recipe of salesforce/awd-lstm-lm;
-the input scale, long memories, residuals, weight decay, averaging and Adam's slow second moment (which
-adaptive tables need) come from the WikiText-2 runs in docs/perplexity.md.
+It aims at 36.4, the test perplexity of Rae et al.'s LSTM (2018), and has not been run to the end here.
+Its batch was chosen on paper. The window, cutoffs and light dropout follow the WikiText-103 recipe of
+salesforce/awd-lstm-lm; the input scale, long memories, residuals, weight decay, averaging and Adam's
+slow second moment (which adaptive tables need) come from the WikiText-2 runs in docs/perplexity.md.
 """
 
 from lm import Config

@@ -2,7 +2,8 @@
 standard LSTM cell so that cuDNN runs it. It takes every visible GPU, and trains the same model on any
 number of them.
 
-It has not been run to the end here, and its rate and dropout are not tuned.
+It has not been run to the end here, its rate and dropout are not tuned, and its batch was chosen on
+paper.
 """
 
 from lm import Config

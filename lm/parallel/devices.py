@@ -15,7 +15,8 @@ HOPPER_CUDA = 12050
 """The CUDA version of driver 555. TensorFlow has most kernels for compute capability 9.0 and later
 only as PTX 8.5, which an older driver cannot compile."""
 FEWEST_GPU_ROWS = 64
-"""A recurrent layer takes nearly as long for fewer rows at once. docs/performance.md has the speeds."""
+"""With fewer at once, a time step is bound by reading the recurrent matrix and by its launches. This is
+an estimate, which `benchmarks.stablehlo.rows` can check on a real GPU."""
 
 
 def _cpus(count: int) -> list[str]:
