@@ -116,7 +116,7 @@ def test_every_shipped_config_trains(name, command, tmp_path):
         "--data.max_train_tokens=40",
         "--data.random_offset=false",
     ]
-    flags += ["--batch_size_per_gpu=4", "--bptt=10", "--device=cpu", "--model.embedding_size=32"]
+    flags += ["--global_batch_size=4", "--bptt=10", "--device=cpu", "--model.embedding_size=32"]
     flags += [
         f"--model.layers={[min(n, 32) for n in config.model.layers[:2]]}",
         "--data.varied_windows=false",

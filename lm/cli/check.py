@@ -34,7 +34,8 @@ def write_text(folder: Path, words: int, repeats: int = 15) -> None:
     lines = [
         " ".join(map(str, line)) for line in np.array_split(random.permutation(ids), words // 4)
     ]
-    for split, part in [("train", lines), ("valid", lines[:10])]:
+    valid = [" ".join(reversed(line.split())) for line in lines[:10]]
+    for split, part in [("train", lines), ("valid", valid)]:
         (folder / f"{split}.txt").write_text("\n".join(part))
 
 
