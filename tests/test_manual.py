@@ -69,7 +69,8 @@ def test_the_keyboard(command, tmp_path, monkeypatch):
     Path("book.txt").write_text(text.replace("\n", "\nI am going to the house.\n"))
     with tarfile.open("novels.tar.xz", "w:xz") as archive:
         archive.add("book.txt")
-    (_, typed, _, words), _ = follow("keyboard.md", command, ("num_epochs=2", "max_steps=80"))
+    shorter = "max_steps=80 --data.max_overlap=1"  # The sentence is to be in the held-out text too.
+    (_, typed, _, words), _ = follow("keyboard.md", command, ("num_epochs=2", shorter))
     assert json.loads(typed)["keystroke_saving"] > 0.4 and json.loads(words)[0] == "house"
 
 

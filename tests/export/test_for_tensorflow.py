@@ -54,6 +54,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_both_agree_with_the_checkpoint_in_a_process_without_us(trained):
     model = lm.load(trained)
     tf.keras.config.set_dtype_policy("mixed_float16")  # It is the program's, and not the export's.

@@ -54,6 +54,7 @@ def write_parts(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_they_train_in_float16_resume_and_export_and_a_run_imports_nothing(home, tiny, command):
     done = command(tiny, *PARTS, *TRAINING, "--logdir=run")
     run, lines = home / "run", metrics(home / "run", "train")

@@ -27,7 +27,7 @@ from tests.support import contents, last_checkpoint
 HERE = Path(__file__).parent
 RELEASES = {x: json.loads((HERE / x / "expected.json").read_bytes()) for x in ("v1", "v2", "v3")}
 RUNS = [
-    pytest.param(release, name, marks=[pytest.mark.slow] * (number > 0))
+    pytest.param(release, name, marks=[pytest.mark.slow] * (number > 0 or release != "v3"))
     for release, expected in RELEASES.items()
     for number, name in enumerate(expected["runs"])
 ]

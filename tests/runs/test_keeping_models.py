@@ -69,6 +69,7 @@ def test_training_goes_on_when_its_reader_has_gone(tiny, tmp_path):
     assert process.returncode == 141 and list(RunFolder(tmp_path).checkpoints.steps()) == [30]
 
 
+@pytest.mark.slow
 def test_an_export_folder_always_holds_one_whole_export(trained, command, monkeypatch, tmp_path):
     flags, folder = [f"--logdir={trained}", "--mode=export"], trained / "export"
     command(*flags, "--export.formats=savedmodel")

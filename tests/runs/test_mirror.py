@@ -27,6 +27,7 @@ def steps_in(url):
     return sorted(Remote(str(url), lambda: None).names("checkpoints"))
 
 
+@pytest.mark.slow
 def test_a_run_whose_folder_is_gone_resumes_from_s3(bucket, tiny, command, tmp_path):
     flags = [
         "--mode=train_eval",

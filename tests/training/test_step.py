@@ -107,6 +107,7 @@ def test_methods_agree_after_a_resume_and_on_two_replicas_in_float16(build, meth
     assert abs(before - expected) > 0.01
 
 
+@pytest.mark.slow
 def test_sixteen_bit_modes_stay_near_float32(build):
     model = {"softmax": "sampled"}
     expected = validation_loss(train(build(model=model), 0, 30))
