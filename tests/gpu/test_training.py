@@ -1,4 +1,5 @@
 import gc
+import itertools
 import re
 import shutil
 
@@ -124,13 +125,18 @@ def test_the_gpus_work_side_by_side_and_sum_during_the_backward_pass(
     assert any(map(keeps_up, first, second)) and any(map(keeps_up, second, first))
 
 
-def test_a_classifier_trains_through_cudnn_and_is_used(labelled, trained, train, command, real):
+def test_a_classifier_trains_through_cudnn_and_is_used(
+    labelled, trained, train, command, real, before_steps
+):
     flags = ["--dtype=mixed", "--num_gpus=2", "--bptt=3", f"--load_model={trained}"]
     done = train(*labelled, *flags)
     assert "Kernel:     cuDNN in float16" in done.err and done.result["examples"] == 61
     assert real or (done.counts["rnn_calls"] and done.counts["to_host"] == 0)
-    # All are cuDNN's own: a window of a long text has one more forward call than `our_copies` knows.
-    assert done.counts["to_device"] <= done.counts["rnn_calls"] * 3 / 4
+    steps = [after - before for before, after in itertools.pairwise(before_steps)]
+    # A shape's first step compiles, and sends its constants. In the others all copies are cuDNN's own:
+    # a window of a long text has one more forward call than `our_copies` knows.
+    later = [step for step in steps if not step["modules"]]
+    assert len(later) >= 3 and all(x["to_device"] <= x["rnn_calls"] * 3 / 4 for x in later)
     run = f"--logdir={trained.parent / 'gpu'}"
     assert command(run, "--mode=infer", "--prompt=w1", "--device=gpu").result["text"] == "w1"
 
