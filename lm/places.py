@@ -26,6 +26,10 @@ def cpu_instructions() -> frozenset[str]:
     return frozenset(next(flags, "").split())
 
 
+def has_fast_bfloat16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16"} & cpu_instructions())
+
+
 def system() -> tuple[str, ...]:
     """A built library needs the C and C++ libraries that it was built with, and unlike hosts may
     share a home folder."""

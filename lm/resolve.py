@@ -3,11 +3,13 @@ takes. The command line and the Python API both come through here, and TensorFlo
 once the cheap checks have passed."""
 
 import dataclasses
+import re
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -26,7 +28,8 @@ from lm.openseq2seq import config as old_config
 from lm.openseq2seq import processed as old_processed
 from lm.openseq2seq import run as old_run
 from lm.parallel import launch
-from lm.runs.exported import ExportFolder
+from lm.recipe import Recipe
+from lm.runs.exported import ExportFolder, ModelFolder, model_folder
 from lm.runs.folder import RunFolder
 from lm.setting import In
 from lm.tasks import task_of
@@ -36,6 +39,7 @@ from lm.training.stopping import Stopper
 
 Texts = Mapping[str, Iterable[Any]]
 """What a program hands over in place of files, by split."""
+Sizing = Callable[[int], Mapping[str, Any]]
 
 
 def _from_file(file: str | Path, changes: Changes, mode: str) -> tuple[Config, set[str]]:
@@ -46,11 +50,13 @@ def _from_file(file: str | Path, changes: Changes, mode: str) -> tuple[Config, s
     config = files.read(path)
     if override(config, changes).users_parts:
         sys.path.append(str(path.resolve().parent))
-    return override(config, changes), set(flatten(config.model_dump(exclude_unset=True)))
+    return override(config, changes), set(merge.given_in(config))
 
 
-def _own_folder(path: str, config: Config) -> RunFolder:
-    return old_run.converted(Path(path), config) if old_run.is_old(Path(path)) else RunFolder(path)
+def _model_folder(address: str, config: Config) -> ModelFolder:
+    if old_run.is_old(Path(address)):
+        return old_run.converted(Path(address), config)
+    return model_folder(address)
 
 
 def _check_trust(
@@ -60,44 +66,72 @@ def _check_trust(
     if not trust_code and (foreign := [name for name in stored.values() if name not in own]):
         raise UserError(
             f"{place} was trained with {', '.join(foreign)}, and opening it imports that code. If you "
-            "trust it, add --trust_code (in Python, trust_code=True). Its export needs no code."
+            "trust it, add --trust_code (in Python, trust_code=True). Its ONNX export needs no code."
         )
 
 
 def training_config(
     file: str | Path | None, changes: Changes, mode: str, trust_code: bool = False
 ) -> Config:
-    """Without a file, the settings are those of the run in logdir, else load_model's."""
+    """Without a file, the settings are those of the run in logdir, or else are to be derived."""
     packages.check_only_one()
     if file:
         return _from_file(file, changes, mode)[0]
-    config = _without_a_file(changes)
+    return _based(changes, trust_code)
+
+
+def _stored_config(given: Config, has_source: bool) -> Config | None:
+    """Of the run that is to go on. What a start left that failed before it saved anything must not
+    decide the next one."""
+    run = RunFolder(given.logdir) if given.logdir else None
+    if run and (run.checkpoints.any() or (run.exists() and not has_source)):
+        return run.config
+    if not given.mirror:
+        return None
+    from lm.runs.mirror import stored_config
+
+    stored = stored_config(given.mirror)
+    if not (stored or has_source):
+        raise UserError(f"The mirror {given.mirror} holds no run. Give --data_root to start one.")
+    return stored
+
+
+def _based(changes: Changes, trust_code: bool, has_texts: bool = False) -> Config:
+    """`changes` on top of the run that they resume, or else of what load_model passes on."""
+    given = merge.top_level(changes)
+    has_text = given.data_root or given.processed_data_folder or "data.mix" in changes or has_texts
+    if stored := _stored_config(given, bool(given.load_model or has_text)):
+        config = merge.for_resuming(stored, changes)
+    elif given.load_model:
+        source = _model_folder(given.load_model, given).config
+        is_same_task = "task" not in changes or given.task == source.task
+        inherited = merge.inherited(source) if is_same_task else {}
+        config = override(override(Config(derive=True), inherited), changes)
+    elif has_text:
+        config = override(Config(derive=True), changes)
+    else:
+        raise UserError(
+            "Give --data_root, the text to train on, or --config_file, as in "
+            "--config_file=quickstart. --help lists all settings."
+        )
     _check_trust(config.users_parts, list(changes.values()), "The run", trust_code)
     return config
 
 
-def _without_a_file(changes: Changes) -> Config:
-    given = merge.top_level(changes)
-    run = RunFolder(given.logdir) if given.logdir else None
-    # What a start left that failed before it saved anything must not decide the next one.
-    has_text = given.data_root or given.processed_data_folder or "data.mix" in changes
-    has_source = given.load_model or has_text
-    if run and (run.checkpoints.any() or (run.exists() and not has_source)):
-        return override(run.config, changes)
-    if given.mirror and not has_source:
-        from lm.runs.mirror import stored_config
-
-        return override(stored_config(given.mirror), changes)
-    if given.load_model:
-        config = merge.for_fine_tuning(_own_folder(given.load_model, given).config, changes)
-        rate = config.optimizer.learning_rate
-        say(f"Fine-tuning with load_model's settings, at optimizer.learning_rate={rate:g}")
-        return config
-    if not has_text:
-        raise UserError(
-            "Give --config_file, as in --config_file=quickstart. --help lists all settings."
-        )
-    return override(Config(), changes)
+def _default_logdir(config: Config, continues: bool) -> Path:
+    """It is named after the text. A new run takes the first free number, and a resume the last one's."""
+    text = config.data_root or next(iter(config.data.mix or ()), "")
+    last_part = PurePosixPath(urlsplit(text).path if "://" in text else Path(text).resolve()).name
+    name = re.sub(r"[^\w-]+", "-", last_part.partition(".")[0]).strip("-") if text else ""
+    first = Path("runs", name or "text")
+    if (
+        not launch.alone()
+    ):  # A rank that starts late must not take the chief's folder for another's.
+        return first
+    folders = [first]
+    while folders[-1].exists():
+        folders.append(first.with_name(f"{first.name}-{len(folders) + 1}"))
+    return folders[-2] if continues and len(folders) > 1 else folders[-1]
 
 
 def _reads_alike(one: Config, other: Config) -> bool:
@@ -114,7 +148,9 @@ def _outdated_tokenizer(config: Config, run: RunFolder | None) -> Tokenizer | No
     return None
 
 
-def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None) -> Corpus:
+def _prepared(
+    config: Config, tokenizer: Tokenizer | None, run: RunFolder | None, sizing: Sizing | None
+) -> Corpus:
     reader = task_of(config).reader()
     if old_processed.is_old(config.processed_data_folder) and reader.fields == old_processed.FIELDS:
         return old_processed.converted(Path(str(config.processed_data_folder)))
@@ -132,7 +168,7 @@ def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None
             and (same := stored_as(run.corpus, config))
         ):
             return same
-    corpus = prepare(config, tokenizer, reader)
+    corpus = prepare(config, tokenizer, reader, sizing)
     if run and not tokenizer and config.names_text and config.tokenizer == run.config.tokenizer:
         # Another version of a library may learn other pieces from the same text, or write its
         # numbers in another way.
@@ -144,13 +180,17 @@ def _prepared(config: Config, tokenizer: Tokenizer | None, run: RunFolder | None
 
 
 def _of_given_texts(
-    config: Config, tokenizer: Tokenizer | None, run: RunFolder | None, texts: Texts
+    config: Config,
+    tokenizer: Tokenizer | None,
+    run: RunFolder | None,
+    texts: Texts,
+    sizing: Sizing | None,
 ) -> tuple[Config, Corpus]:
     """The config comes back with the prepared ids in place of any files, which is all that a resume needs."""
     from lm.data.corpus import prepare
 
     if texts:
-        corpus = prepare.from_given(texts, config, tokenizer, task_of(config).reader())
+        corpus = prepare.from_given(texts, config, tokenizer, task_of(config).reader(), sizing)
     else:
         assert run and run.config.processed_data_folder
         if config.names_text:
@@ -175,17 +215,18 @@ def _was_given_texts(run: RunFolder | None) -> bool:
 
 
 def _with_the_tokenizer_of(
-    source: RunFolder, config: Config, replacements: Sequence[tuple[str, str]]
+    source: ModelFolder, config: Config, replacements: Sequence[tuple[str, str]]
 ) -> tuple[Config, Tokenizer]:
     """But with these `replacements` before its own. They need no other vocabulary, and what they are to
     hide must not be trained on."""
-    kept = source.config.tokenizer
+    own = tuple((pattern, new) for pattern, new in source.tokenizer.replacements)
+    kept = source.config.tokenizer.model_copy(update={"replacements": own})
     replacements = (*replacements, *(x for x in kept.replacements if x not in replacements))
     settings = kept.model_copy(update={"replacements": replacements})
     wanted = config.tokenizer.model_dump(exclude_defaults=True, exclude={"replacements"})
     if idle := [f"tokenizer.{k}" for k, v in wanted.items() if v != getattr(kept, k)]:
         note(f"{', '.join(idle)}: no effect without keep_tokenizer=false.")
-    tokenizer = source.corpus.tokenizer
+    tokenizer = dataclasses.replace(source.tokenizer, word_filter=None, inherited_filters=())
     if replacements != kept.replacements:
         tokenizer = dataclasses.replace(tokenizer, replacements=replacements)
     return config.model_copy(update={"tokenizer": settings}), tokenizer
@@ -194,17 +235,25 @@ def _with_the_tokenizer_of(
 def corpus_for(
     config: Config, texts: Texts | None = None, trust_code: bool = False
 ) -> tuple[Config, Corpus]:
-    """Prepare the corpus. The config comes back with `load_model` in our own format."""
+    """Prepare the corpus. The config comes back with nothing left to derive, and with `load_model` as a
+    local folder in our own format."""
     packages.require_tensorflow("Preparing and training")
+    if config.derive:
+        config = _based(merge.given_in(config), trust_code, bool(texts))
+    if config.derive and (fixed := task_of(config).fixed_recipe):
+        given = merge.given_in(config) | {"derive": False, "always_validate": True}
+        config = override(files.read(files.find(fixed)), {"logdir": None} | given)
     config = with_users_parts(config, {slot.group for slot in SLOTS.values()})
     tokenizer, run = None, RunFolder(config.logdir) if config.logdir else None
     run = run if run and run.exists() and run.checkpoints.steps() else None
     if run:
         config = merge.with_splits_of(run.config, config)
     if config.load_model:
-        source = run or _own_folder(config.load_model, config)  # A resumed run has no need of it.
+        source = run or _model_folder(config.load_model, config)  # A resumed run has no need of it.
         if not run:
             config = override(config, {"load_model": source.path})
+        if isinstance(source, ExportFolder):
+            source.check_has_weights()
         _check_trust(
             source.config.model.users_parts, config.users_parts.values(), source.path, trust_code
         )
@@ -213,17 +262,25 @@ def corpus_for(
         if config.keep_tokenizer:
             config, tokenizer = _with_the_tokenizer_of(source, config, replacements)
     kept = tokenizer or _outdated_tokenizer(config, run)
+    recipe = Recipe(config) if config.derive else None
+    if recipe and (texts or config.names_text):
+        config = override(config, recipe.for_preparing(has_tokenizer=bool(kept)))
+    sizing = (
+        recipe.vocabulary if recipe and not kept and recipe.needs_a_vocabulary(config) else None
+    )
     if texts or _was_given_texts(run):
-        config, corpus = _of_given_texts(config, kept, run, texts or {})
+        config, corpus = _of_given_texts(config, kept, run, texts or {}, sizing)
     else:
-        corpus = _prepared(config, kept, run)
+        corpus = _prepared(config, kept, run, sizing)
+    if recipe:
+        config = recipe.completed(config, corpus)
     if tokenizer and list(tokenizer.tokens) != list(corpus.tokenizer.tokens):
         raise UserError(
             f"{config.processed_data_folder} has another vocabulary than load_model. Give --data_root "
             "and a new --processed_data_folder, or --keep_tokenizer=false."
         )
     if tokenizer:
-        corpus.inherit(source.corpus)
+        corpus.inherit(source.tokenizer, source.seen_once)
     counts = {split: np.bincount(corpus.ids(split)) for split in corpus.sizes if split != "train"}
     for split, seen in ({"train": corpus.counts} | counts).items():
         if coverage.warn_if_unknown(corpus.tokenizer, seen, f"the {split} split"):
@@ -234,6 +291,11 @@ def corpus_for(
 def train(
     config: Config, options: Options, stopper: Stopper, texts: Texts | None = None
 ) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    if config.derive and not config.logdir:
+        chosen["logdir"] = str(_default_logdir(config, bool(options.continue_learning)))
+        config = override(config, chosen)
+        say(f"Run folder: {config.logdir}")
     run = RunFolder(config.logdir)
     launch.check(config)
     if urls.is_masked(config.mirror or ""):
@@ -251,7 +313,25 @@ def train(
     config, corpus = corpus_for(config, texts, options.trust_code)
     from lm.training import job
 
-    return job.train(config, corpus, options, stopper)
+    if config.always_validate:
+        options = dataclasses.replace(options, validates=True)
+    return job.train(config, corpus, options, stopper) | chosen
+
+
+def plain_config(config: Config, changes: Changes, trust_code: bool) -> Config:
+    """One that repeats a run: with what is derived, and with the steps that its minutes came to."""
+    if config.derive and (config.names_text or config.processed_data_folder):
+        return override(
+            corpus_for(config, trust_code=trust_code)[0], {"load_model": config.load_model}
+        )
+    run = RunFolder(config.logdir) if config.logdir else None
+    if config.train_minutes and run and run.exists() and not merge.LENGTHS & changes.keys():
+        progress = run.checkpoints.read_progress() or {}
+        if config.train_minutes == run.config.train_minutes and (
+            steps := progress.get("total_steps")
+        ):
+            return override(config, {"max_steps": steps})
+    return config
 
 
 def opened(
@@ -260,7 +340,7 @@ def opened(
     """The model in logdir, with its own config under the file's and the flags' settings for using it."""
     packages.check_only_one()
     given, in_file = _from_file(file, changes, mode) if file else (merge.top_level(changes), set())
-    run = ExportFolder.at(given.logdir) or _own_folder(given.logdir or "", given)
+    run = _model_folder(given.logdir or "", given)
     config = merge.for_use(run.config, given, in_file)
     if "restore_best_checkpoint" in changes and given.restore_best_checkpoint:
         changes = {**changes, "restore_best_checkpoint": "always"}
@@ -276,11 +356,16 @@ def opened(
     config = override(config, {k: v for k, v in changes.items() if k in FIELDS or not file})
     if not run.is_export:
         packages.require_tensorflow(f"{run.path} is a run folder. Its checkpoints")
-        _check_trust(
-            config.users_parts,
-            [*given.users_parts.values(), *changes.values()],
-            run.path,
-            trust_code,
-        )
+    refusal = None
+    try:
+        own = [*given.users_parts.values(), *changes.values()]
+        _check_trust(config.users_parts, own, given.logdir, trust_code)
+    except UserError as error:
+        if not run.is_export:
+            raise
+        refusal = error
+    if not run.is_export:
         config = with_users_parts(config, {"model"})
-    return task_of(config).open(run)
+    model = task_of(config).open(run)
+    model.refusal = refusal
+    return model

@@ -12,12 +12,14 @@ from lm.cli import compilations, outputs
 from lm.cli.arguments import Flags
 from lm.cli.notes import say_what_is_idle
 from lm.config import Config, files
+from lm.config.settings import SETTINGS
 from lm.console import say
 from lm.errors import EXIT_STOPPED, UserError
 from lm.inference import inputs
 from lm.inference.completion.blocking import read_block_list
 from lm.json_lines import to_json
 from lm.openseq2seq import run as old_run
+from lm.setting import In
 from lm.tasks.language_model.model import LanguageModel
 from lm.tasks.opened import OpenModel
 from lm.training.options import Options
@@ -43,16 +45,19 @@ def _plan(flags: Flags, config: Config) -> None:
     config, corpus = resolve.corpus_for(config, trust_code=flags.trust_code)
     from lm.training.forecast import forecast
 
-    _result(forecast(config, corpus, flags.action == "train_eval"))
+    _result(forecast(config, corpus, flags.action == "train_eval" or config.always_validate))
 
 
-def _prepare(flags: Flags, config: Config) -> None:
+def _prepare(flags: Flags, config: Config, changes: dict[str, str]) -> None:
     target, root = outputs.checked("output", flags, config), config.data_root
     if target and root and target.resolve().is_relative_to(Path(root).resolve()):
         raise UserError(
             "--output is within the corpus, and would be read as a part of it. Choose another."
         )
-    corpus = resolve.corpus_for(config, trust_code=flags.trust_code)[1]
+    derived, corpus = resolve.corpus_for(config, trust_code=flags.trust_code)
+    if config.derive:  # Then the vocabulary depends on how the model is to be trained.
+        idle = [x for x in changes if x in SETTINGS and not SETTINGS[x].modes & In.TRAINING]
+        say_what_is_idle(flags, idle, derived)
     if target:
         outputs.write_training_text(corpus, target)
     say(f"Prepared corpus: {corpus.folder}")
@@ -152,15 +157,16 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
         flags.config_file, changes, "print" if flags.print_config else flags.mode, flags.trust_code
     )
     if flags.print_config:
-        print(files.as_source(config))
+        print(files.as_source(resolve.plain_config(config, changes, flags.trust_code)))
         return 0
-    say_what_is_idle(flags, changes, config)
+    if not (config.derive and flags.action == "prepare"):
+        say_what_is_idle(flags, changes, config)
     if flags.plan:
         _plan(flags, config)
     elif flags.benchmark:
         _benchmark(flags, config)
     elif flags.mode == "prepare":
-        _prepare(flags, config)
+        _prepare(flags, config, changes)
     else:
         return _train(flags, config, changes)
     return 0

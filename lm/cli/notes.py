@@ -11,6 +11,8 @@ from lm.setting import In, Is, Unless
 
 def _notes(flags: Flags, settings: list[str], config: Config) -> Iterator[str]:
     mode, given = flags.action, flags.model_fields_set
+    if mode == "train" and (config.always_validate or config.derive):
+        mode = "train_eval"
     yield from (
         f"{x}: no effect {effects.where(mode)}."
         for x in sorted(given)

@@ -39,6 +39,11 @@ def unmet(names: Iterable[str], config: Config, mode: str) -> Iterator[str]:
     return (f"{', '.join(each)}: no effect without {what}." for what, each in idle.items())
 
 
+def acts(name: str, config: Config) -> bool:
+    """In training."""
+    return all(x.met(config) for x in SETTINGS[name].needs if x.modes & In.TRAINING)
+
+
 def is_of_task(name: str, task: str) -> bool:
     """Whether that task can have a use for the setting."""
     needs = SETTINGS[name].needs if name in SETTINGS else ()

@@ -1,18 +1,17 @@
 """Which of a stored run's settings give way, and to what."""
 
-import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lm.config.overrides import defaults, flatten, override
+from lm.config.effects import is_of_task
+from lm.config.overrides import flatten, override
 from lm.config.settings import Config, named, settings_of
 from lm.config.text import FORMER_SPLITS
 from lm.parts.cells import CELL
 from lm.setting import In, Is
 
 Changes = Mapping[str, Any]
-FINE_TUNING_SLOWDOWN = 16
-"""A rate that suits random weights undoes what trained ones have learnt."""
+LENGTHS = {"max_steps", "num_epochs", "train_minutes"}
 
 
 def top_level(changes: Changes) -> Config:
@@ -20,18 +19,30 @@ def top_level(changes: Changes) -> Config:
     return override(Config(), {key: value for key, value in changes.items() if "." not in key})
 
 
-def for_fine_tuning(source: Config, changes: Changes) -> Config:
-    """The settings of a run that starts from `source`'s weights."""
-    config = override(source, defaults(Is.OWN) | dict(changes))
-    first_rate, rate = source.optimizer.learning_rate, config.optimizer.learning_rate
-    if "optimizer.learning_rate" not in changes and not source.load_model:
-        rate = first_rate / FINE_TUNING_SLOWDOWN
-    rates = {"optimizer.learning_rate": rate}
-    for name in ("schedule.min_lr", "schedule.max_lr"):
-        value = operator.attrgetter(name)(source)
-        if value and first_rate and rate and name not in changes:  # The schedule keeps its shape.
-            rates[name] = value * rate / first_rate
-    return override(config, rates)
+def given_in(config: Config) -> dict[str, Any]:
+    """The settings that a file, a flag or a program has set, if only to their defaults."""
+    return flatten(config.model_dump(exclude_unset=True))
+
+
+def for_resuming(stored: Config, changes: Changes) -> Config:
+    """A length that is given again leaves the run's other limits on its length as they are."""
+    changes = {name: value for name, value in changes.items() if name != "derive"}
+    config = override(stored, changes)
+    given = {name: getattr(config, name) for name in LENGTHS & changes.keys()}
+    before = {name: getattr(stored, name) for name in LENGTHS}
+    is_repeated = all(value == before[name] for name, value in given.items() if value)
+    return override(config, before) if is_repeated and any(given.values()) else config
+
+
+def inherited(source: Config) -> dict[str, Any]:
+    """What a fine-tune takes from a run or an export: the settings that describe the model and its use."""
+    values, own = flatten(source.model_dump()), named(Is.OWN, source)
+    if source.tokenizer.kind == "sentencepiece":  # New pieces are sized for the new text.
+        own += ["tokenizer.vocab_size", "tokenizer.hard_vocab_limit"]
+    if source.eval.carry_state:  # Then its validation does not depend on the window.
+        own.append("bptt")
+    names = (x for x in named(Is.EXPORTED, source) if x not in own and is_of_task(x, source.task))
+    return {name: values[name] for name in names}
 
 
 def with_splits_of(stored: Config, config: Config) -> Config:

@@ -50,12 +50,14 @@ class Config(Group):
         "language_model"
     )
     """Predict the next token, or a text's class"""
+    derive: Annotated[bool, In.PREPARING, Is.OWN | Is.UNSTORED] = False
+    """Derive all that is not given from the text, the budget and the devices, as `auto` does"""
     logdir: Annotated[
         Location | None,
         In.TRAINING | In.USING,
-        Is.COMMON | Is.OWN | Is.LOCAL | Is.UNSTORED | Is.UNCOMPILED,
+        Is.COMMON | Is.ADDRESS | Is.OWN | Is.LOCAL | Is.UNSTORED | Is.UNCOMPILED,
     ] = None
-    """The run folder"""
+    """The run folder. To use a model, also an export: a folder, an archive or a URL"""
     mirror: Annotated[Location | None, In.TRAINING, Is.ADDRESS | Is.OWN | Is.LOCAL] = None
     """A folder or URL, such as s3://bucket/run, to which the run is copied, and from which it resumes"""
     data_root: Annotated[Location | None, In.PREPARING, OF_FILES | Is.COMMON] = None
@@ -127,6 +129,8 @@ class Config(Group):
     max_minutes: Annotated[PositiveFloat | None, In.TRAINING, Is.OWN | Is.LOCAL] = None
     """Save and stop after this much wall-clock time; the run can be continued"""
 
+    always_validate: Annotated[bool, In.TRAINING] = False
+    """Validate, and keep the best model, in the mode train too"""
     eval_steps: Annotated[PositiveInt | None, In.TRAIN_EVAL, Is.COMMON] = None
     """Steps between validations in train_eval; unset, once an epoch"""
     eval_growth: Annotated[Fraction, In.TRAIN_EVAL] = 0.0
@@ -152,15 +156,15 @@ class Config(Group):
 
     random_seed: Annotated[int, Field(ge=0, lt=2**63), In.STEPS | In.INFER, Is.UNCOMPILED] = 0
     """Seeds the weights, batches, dropout and generation"""
-    load_model: Annotated[Location | None, In.PREPARING, Is.LOCAL | Is.COMMON] = None
-    """A run whose weights this one starts from"""
+    load_model: Annotated[Location | None, In.PREPARING, Is.ADDRESS | Is.LOCAL | Is.COMMON] = None
+    """A run or an export whose weights this one starts from; an export may be an archive or a URL"""
     keep_tokenizer: Annotated[bool, In.PREPARING, when("load_model")] = True
     """With load_model, keep that run's tokenizer; if false, known words keep their rows"""
 
     data: Data = Data()
-    tokenizer: Annotated[Tokenization, In.PREPARING, Is.TRAINED_IN | Is.LOCAL, FROM_FILES] = (
-        Tokenization()
-    )
+    tokenizer: Annotated[
+        Tokenization, In.PREPARING, Is.TRAINED_IN | Is.EXPORTED | Is.LOCAL, FROM_FILES
+    ] = Tokenization()
     model: Annotated[
         Model, In.STEPS | In.USING, Is.FIXED | Is.TRAINED_IN | Is.EXPORTED | Is.FOR_CHECKPOINTS
     ] = Model()

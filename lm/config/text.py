@@ -104,15 +104,19 @@ class Tokenization(Group):
     """Rarer words or characters become <unk>"""
     vocab_size: Annotated[VocabularySize | None, Is.COMMON, LEARNT_HERE] = None
     """The most words or characters to keep; SentencePiece's exact size (unset: up to 8,000)"""
-    vocabulary: Annotated[str | None, Is.OWN] = None
+    hard_vocab_limit: Annotated[
+        bool, when("tokenizer.kind", "sentencepiece"), when("tokenizer.vocab_size")
+    ] = True
+    """With false, a text that has too few pieces for vocab_size gets fewer, and a large alphabet more"""
+    vocabulary: Annotated[str | None, Is.OWN | Is.UNEXPORTED] = None
     """A file with one word a line, to use as the vocabulary"""
     algorithm: Annotated[
         Literal["unigram", "bpe"], when("tokenizer.kind", "sentencepiece"), LEARNT_HERE
     ] = "unigram"
     """SentencePiece's algorithm"""
-    model: Annotated[str | None, Is.OWN] = None
+    model: Annotated[str | None, Is.OWN | Is.UNEXPORTED] = None
     """A SentencePiece model to use in place of training one"""
-    replacements: tuple[tuple[Regex, str], ...] = ()
+    replacements: Annotated[tuple[tuple[Regex, str], ...], Is.UNEXPORTED] = ()
     """(pattern, replacement) pairs applied to the text first"""
     split_sentences: Annotated[bool, FOR_TOKENS] = False
     """Read a corpus as running text, and put each sentence on a line of its own"""

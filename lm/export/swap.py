@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lm.console import say
 from lm.errors import UserError
-from lm.runs.exported import MANIFEST, NAMES, SWAP
+from lm.runs.exported import MANIFEST, NAMES, README, SWAP
 from lm.storage import PARTIAL, write_text
 
 DRAFT = ".export-draft-"
@@ -49,9 +49,9 @@ def _locked(folder: Path, waits: bool = True) -> Iterator[bool]:
 
 
 @contextmanager
-def _draft(run: Path) -> Iterator[Path]:
+def _draft(run: Path | None) -> Iterator[Path]:
     """It lies in the run folder, which is not handed on. One that nobody locks is a killed export's."""
-    home = run if os.access(run, os.W_OK) else Path(tempfile.gettempdir())
+    home = run if run and os.access(run, os.W_OK) else Path(tempfile.gettempdir())
     with ExitStack() as stack:
         with _locked(home):
             for other in home.glob(f"{DRAFT}*{PARTIAL}"):
@@ -103,7 +103,7 @@ def _swap(folder: Path, draft: Path, kept: Collection[str]) -> None:
 
 @contextmanager
 def replacing(
-    folder: Path, run: Path, is_ours: bool, finish: Callable[[Path], Collection[str]]
+    folder: Path, run: Path | None, is_ours: bool, finish: Callable[[Path], Collection[str]]
 ) -> Iterator[Path]:
     """Yield an empty draft, whose files then take the place of an earlier export's. `finish` completes
     the draft, while no other export changes `folder`, and names those of the earlier files that stay.
@@ -112,7 +112,8 @@ def replacing(
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         _clean_up(folder)
-        if (old := _present(folder)) and MANIFEST not in old and not is_ours:
+        old = [name for name in _present(folder) if name != README]
+        if old and MANIFEST not in old and not is_ours:
             raise UserError(
                 f"{folder} holds {old[0]}, which is not of an earlier export and would be replaced. "
                 "Choose another --export.folder."
@@ -127,8 +128,8 @@ def replacing(
                 gone = [x for x in _present(folder) if x not in (*_present(draft), *kept)]
                 with _uninterrupted():
                     _swap(folder, draft, kept)
-        if kept:
-            say(f"Kept from the earlier export of this model: {', '.join(kept)}")
+        if formats := [name for name in kept if name != README]:
+            say(f"Kept from the earlier export of this model: {', '.join(formats)}")
         if gone:
             say(f"Removed from the earlier export: {', '.join(gone)}")
     finally:

@@ -1,9 +1,11 @@
 """--mode=export: write `step(ids, state) -> (log_probs, state)`, and check it against the checkpoint."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save
 
 from lm import packages
 from lm.config import Config
@@ -11,7 +13,7 @@ from lm.console import note, say, warn
 from lm.data.corpus.store import COUNTS
 from lm.data.text import coverage
 from lm.errors import UserError
-from lm.export import privacy, recogniser
+from lm.export import card, privacy, recogniser
 from lm.export.formats import FORMATS
 from lm.export.source import Source
 from lm.export.swap import replacing
@@ -19,8 +21,9 @@ from lm.framework import cause_of, tf
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.inference.rescoring import stored
 from lm.runs import exported
+from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder, Stored
-from lm.storage import sha256
+from lm.storage import sha256, write_text
 
 CHECK_ROWS, CHECK_STEPS = 8, 128
 TOLERANCE = 1e-3
@@ -72,31 +75,58 @@ def _write_and_check(name: str, source: Source, draft: Path, folder: Path) -> di
     return {"path": str(folder / draft.name), "bytes": size, **check._asdict()}
 
 
+def _target(config: Config, origin: ModelFolder) -> Path:
+    """An export gains formats in place, but the cached copy of an archive or a URL stays as it came."""
+    if config.export.folder:
+        return Path(config.export.folder).expanduser()
+    if not isinstance(origin, ExportFolder):
+        return origin.path / "export"
+    if origin.origin:
+        raise UserError(f"Give --export.folder, in which to write {origin.origin} again.")
+    return origin.path
+
+
+def _check_ids(origin: ModelFolder, engine: CheckpointEngine) -> NDArray[np.int32]:
+    """`[time, rows]` of validation text. An export has none, so they are drawn: by the model if it
+    writes text, and otherwise by frequency."""
+    ids = np.full((CHECK_STEPS + 1, CHECK_ROWS), origin.tokenizer.eos, np.int32)
+    if isinstance(origin, RunFolder):
+        ids[1:] = np.resize(origin.corpus.ids("valid"), ids.T.shape).T[1:]
+        what = "the text that checks the export"
+        coverage.warn_if_unknown(origin.tokenizer, np.bincount(ids.ravel()), what)
+        return ids
+    random, state = np.random.default_rng(0), np.zeros((CHECK_ROWS, engine.state_size), np.float32)
+    logits = np.log1p(np.tile(cast(NDArray[np.int64], origin.counts), (CHECK_ROWS, 1)))
+    for time in range(CHECK_STEPS):
+        if engine.writes_text:
+            logits, state = engine.step(ids[time], state)
+        ids[time + 1] = (logits + random.gumbel(size=logits.shape)).argmax(1)
+    return ids
+
+
 def export(
-    config: Config, run: RunFolder, engine: CheckpointEngine, saved: Stored
+    config: Config, origin: ModelFolder, engine: CheckpointEngine, saved: Stored
 ) -> dict[str, Any]:
     """`engine` is on the CPU. The export folder changes only once every format has passed its check."""
-    tokenizer, token_map = run.tokenizer, None
+    tokenizer, token_map = origin.tokenizer, None
     names = _chosen(config, engine)
     if any(FORMATS[name].needs_tokens for name in names):
         path = Path(str(config.export.tokens)).expanduser()
-        token_map = recogniser.matched(path, tokenizer, run.corpus.counts)
+        token_map = recogniser.matched(path, tokenizer, cast(NDArray[np.int64], origin.counts))
     elif config.export.tokens:
         note("export.tokens: no effect without a sherpa format.")
-    folder = Path(config.export.folder or run.path / "export").expanduser()
-    ids = np.resize(run.corpus.ids("valid"), (CHECK_ROWS, CHECK_STEPS + 1)).T.astype(
-        np.int32, order="C"
-    )
-    ids[0] = tokenizer.eos
-    coverage.warn_if_unknown(tokenizer, np.bincount(ids.ravel()), "the text that checks the export")
-    shipped = privacy.tokenizer_to_ship(run.corpus, config, engine.words_seen())
+    folder, ids = _target(config, origin), _check_ids(origin, engine)
+    shipped = tokenizer
+    if isinstance(origin, RunFolder):
+        shipped = privacy.tokenizer_to_ship(origin.corpus, config, engine.words_seen())
+    saved = saved._replace(validation=card.figures(saved.validation))
     check = privacy.Check(config, shipped)
     source = Source(engine, ids, token_map)
 
     def add_tuned_weights(work: Path) -> None:
         earlier = folder / COUNTS
         is_same_text = not earlier.exists() or sha256(earlier) == sha256(work / COUNTS)
-        if tuned := stored.for_an_export(run.path, folder, saved, is_same_text):
+        if tuned := stored.for_an_export(origin.path, folder, saved, is_same_text):
             stored.save(work, tuned, is_export=True)
 
     def finish(work: Path) -> list[str]:
@@ -106,17 +136,25 @@ def export(
             for name, checksum in exported.formats_of(model, folder).items()
             if not (work / name).exists() and check.passes(folder / name)
         }
+        (work / exported.WEIGHTS).write_bytes(save(source.weights))
+        theirs = exported.users_files(folder)
+        name = exported.SPARE_CARD if theirs else exported.README
+        write_text(work / name, card.text(config, engine, shipped, origin.classes, saved))
+        if theirs:
+            note(f"{folder / exported.README} is yours, and stays. The model card is {name}.")
         more = engine.exported_settings
         exported.describe(
-            work, config, run.corpus, shipped, saved, engine.state_size, more, model, kept
+            work, config, origin, shipped, saved, engine.state_size, more, model, kept
         )
         add_tuned_weights(work)
         check.files(work)
-        return list(kept)
+        return [*kept, *theirs]
 
     with (
         tf.device("/CPU:0"),
-        replacing(folder, run.path, not config.export.folder, finish) as work,
+        replacing(
+            folder, None if origin.is_export else origin.path, not config.export.folder, finish
+        ) as work,
     ):
         check.model(engine)
         results = {

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lm.data.text.tokenizer import Ids, Tokenizer
 from lm.framework import exact_float32, forgetting_gradients, tf
 from lm.inference.engine import Floats
@@ -46,6 +48,10 @@ class CheckpointEngine(ABC):
     def evaluated(self, ids: Ids) -> Evaluated:
         """For `[T + 1, B]` ids that begin with an end of line."""
 
+    @abstractmethod
+    def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
+        """For a model card: the ids that `step` reads for a line, and what it should give."""
+
     def words_seen(self) -> list[str]:
         """For an export's filter."""
         return []
@@ -62,6 +68,14 @@ class CheckpointEngine(ABC):
     @cached_property
     def _step(self) -> Any:
         return self._traced(lambda *x: self.decode(self.params, *x))
+
+    def along(self, ids: Ids) -> Floats:
+        """`step`'s `[T, outputs]` log-probabilities for one row, from a zero state."""
+        state, found = np.zeros((1, self.state_size), np.float32), []
+        for one in ids[:, None]:
+            log_probs, state = self.step(one, state)
+            found.append(log_probs[0])
+        return np.array(found)
 
     def step(self, ids: Ids, state: Floats) -> tuple[Floats, Floats]:
         with tf.device(self.device), exact_float32():

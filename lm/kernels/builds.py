@@ -15,7 +15,6 @@ from lm.framework import tf
 
 SOURCES = Path(__file__).with_name("cpp")
 OPTIONS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden"]
-BFLOAT16 = {"avx512_bf16", "amx_bf16"}
 
 
 class Variant(NamedTuple):

@@ -157,7 +157,7 @@ def _on_a_cpu(
     config: Config, spec: ModelSpec, purpose: Purpose, trial: check.Trial, dtype: tf.DType
 ) -> Plan:
     cell, notes, library = spec.cell, [], None
-    if dtype == tf.bfloat16 and not builds.BFLOAT16 & places.cpu_instructions():
+    if dtype == tf.bfloat16 and not places.has_fast_bfloat16():
         notes.append(LACKS_BFLOAT16)
     if purpose == "train" and dtype != tf.float16 and config.use_cpp_kernels:
         if variant := builds.built():

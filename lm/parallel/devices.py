@@ -4,13 +4,16 @@ import ctypes
 import math
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lm.config import Config
 from lm.console import warn
+from lm.cores import own_cores
 from lm.errors import UserError
 from lm.framework import tf
-from lm.parallel import slurm
+from lm.parallel import launch, slurm
 
+A100 = (8, 0)
 HOPPER_CUDA = 12050
 """The CUDA version of driver 555. TensorFlow has most kernels for compute capability 9.0 and later
 only as PTX 8.5, which an older driver cannot compile."""
@@ -43,7 +46,7 @@ def _driver_cuda() -> int:
     return version.value
 
 
-def _check_compilable(gpu: tf.config.PhysicalDevice) -> None:
+def _check_compilable(gpu: "tf.config.PhysicalDevice") -> None:
     """TensorFlow 2.22 is built with CUDA 12.5, which has no code for GPUs after Hopper. It makes an
     exception for 12.0, and on the others XLA aborts the process. No flag changes that."""
     details = tf.config.experimental.get_device_details(gpu)
@@ -115,6 +118,32 @@ def for_local_rank(config: Config, local_rank: int, local_size: int) -> list[str
     if config.gpu_ids and local_rank >= len(config.gpu_ids):
         raise UserError("This host has more ranks than gpu_ids. Give an id for each rank.")
     return _gpus([config.gpu_ids[local_rank] if config.gpu_ids else local_rank])
+
+
+class Hardware(NamedTuple):
+    """A job's devices, as far as that can be told before any is used."""
+
+    replicas: int
+    compute_capability: tuple[int, int] | None
+    """None for CPUs."""
+    cores: int
+    """Of all its processes."""
+
+
+def survey(config: Config) -> Hardware:
+    """GPUs that are asked for but not at hand, as in a plan, are taken for A100s. The size of an
+    elastic job changes, so it counts as one process."""
+    processes = 1 if launch.is_elastic(config) else launch.processes()
+    asked = config.num_gpus or len(config.gpu_ids or ())
+    found = tf.config.list_physical_devices("GPU") if config.device != "cpu" else []
+    capability = None
+    if found:
+        details = tf.config.experimental.get_device_details(found[0])
+        capability = details.get("compute_capability", A100)
+    elif config.device == "gpu" or (asked and config.device == "auto"):
+        capability = A100
+    local = 1 if config.use_horovod else asked or len(found) or 1
+    return Hardware(processes * local, capability, processes * own_cores())
 
 
 def describe(device: str) -> str:

@@ -43,6 +43,10 @@ def _launched() -> int:
     return max(int(os.environ.get(name, 1)) for name in SIZE_VARIABLES)
 
 
+def processes() -> int:
+    return max(_launched(), (worker_place() or (0, 1))[1])
+
+
 def is_elastic(config: Config) -> bool:
     return config.use_horovod and os.environ.get("HOROVOD_ELASTIC") == "1"
 

@@ -8,9 +8,11 @@ import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lm.console import warn
@@ -22,6 +24,7 @@ class Board:
         """TensorBoard drops what earlier starts wrote from `first_step` on."""
         name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
         self._path: Path | None = folder / name
+        self._run = str(folder.parent)
         start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
         # It takes a folder's first START for the run's beginning, and not every folder has one.
         self._append(Event(file_version="brain.Event:2"), start, start)
@@ -38,6 +41,12 @@ class Board:
         except OSError as error:
             warn(f"Writing for TensorBoard has stopped: {explain(error)}")
             self._path = None
+
+    def describe(self, step: int, settings: Mapping[str, Any]) -> None:
+        """For the HParams tab, which has a row for each run, with its settings and its last scalars."""
+        values = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
+        summary = hparams_pb(values, trial_id=self._run)
+        self._append(Event(step=step, summary=Summary.FromString(summary.SerializeToString())))
 
     def write(self, step: int, scalars: Mapping[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]

@@ -1,4 +1,4 @@
-"""An export folder, opened as a model."""
+"""An export folder: what it holds, and opening it as a model."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -15,11 +15,20 @@ from lm import packages
 from lm.config import Config
 from lm.config.effects import is_of_task
 from lm.config.overrides import explain, flatten
-from lm.config.settings import named
-from lm.data.corpus.store import COUNTS, Corpus
-from lm.data.text.tokenizer import PIECE_MODEL, UNK, WORD_FILTER, WORD_LIST, Tokenizer
+from lm.config.settings import SETTINGS, named
+from lm.data.corpus.store import COUNTS
+from lm.data.text.tokenizer import (
+    INHERITED_FILTERS,
+    PIECE_MODEL,
+    UNK,
+    WORD_FILTER,
+    WORD_LIST,
+    Tokenizer,
+)
 from lm.errors import Damaged, UserError
+from lm.parts.weights import HostParams
 from lm.runs import folder
+from lm.runs.checkpoints import SavedModel
 from lm.runs.folder import RunFolder, Stored
 from lm.runs.upgrade import upgraded
 from lm.setting import Is
@@ -27,8 +36,11 @@ from lm.storage import PARTIAL, digest, read_versioned, seal_holds, sealed, sha2
 
 FORMAT = 4
 """Format 2 adds classifiers. 3 has a filter in place of the list of words, and see `upgraded`.
-4 adds the model's fingerprint, and a checksum of its checkpoint and of every format."""
+4 adds the weights, the model's fingerprint, and a checksum of its checkpoint and of every format."""
 MANIFEST = "export.json"
+WEIGHTS = "model.safetensors"
+README, SPARE_CARD = "README.md", "model-card.md"
+"""The model card has the second name where the user has written or edited a file of the first."""
 ONNX, ONNX_INT8 = "model.onnx", "model-int8.onnx"
 MODEL_FILES = {
     "savedmodel": "savedmodel",
@@ -40,21 +52,28 @@ MODEL_FILES = {
     "sherpa_offline": "sherpa-offline.onnx",
     "sherpa_online": "sherpa-online.onnx",
 }
-TOKENIZER_FILES = ("tokenizer.json", PIECE_MODEL, WORD_FILTER, WORD_LIST)
-NAMES = (*MODEL_FILES.values(), *TOKENIZER_FILES, COUNTS, folder.TUNED_WEIGHTS, MANIFEST)
+TOKENIZER_FILES = ("tokenizer.json", PIECE_MODEL, WORD_FILTER, INHERITED_FILTERS, WORD_LIST)
+CHECKED = (*MODEL_FILES.values(), WEIGHTS, *TOKENIZER_FILES, COUNTS, README, SPARE_CARD)
+NAMES = (*CHECKED, folder.TUNED_WEIGHTS, MANIFEST)
 """All that an export may hold, with the manifest last."""
 SWAP = f".export{PARTIAL}"
 """In the export folder during a swap. It holds `new`, `old`, and once the old files are out, `incoming`,
 which lists the new ones."""
 
 
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    groups: dict[str, Any] = {}
+    for name, value in values.items():
+        group, _, key = name.rpartition(".")
+        (groups.setdefault(group, {}) if group else groups)[key] = value
+    return groups
+
+
 def _settings(config: Config, also: Iterable[str]) -> dict[str, Any]:
     """An export is handed on, so it holds only those that its use needs, and no path."""
-    values, kept = flatten(config.model_dump(mode="json")), dict[str, Any]()
-    for name in [*(x for x in named(Is.EXPORTED, config) if is_of_task(x, config.task)), *also]:
-        group, _, key = name.rpartition(".")
-        (kept.setdefault(group, {}) if group else kept)[key] = values[name]
-    return kept
+    values = flatten(config.model_dump(mode="json"))
+    names = [x for x in named(Is.EXPORTED, config) if is_of_task(x, config.task)]
+    return _nested({name: values[name] for name in (*names, *also)})
 
 
 def files_in(path: Path) -> list[Path]:
@@ -94,10 +113,21 @@ def formats_of(model: str, path: Path) -> dict[str, str]:
     return {}
 
 
+def users_files(path: Path) -> list[str]:
+    """The names in an export folder that an export would use, but whose files it must leave alone."""
+    if not (path / README).exists():
+        return []
+    with suppress(UserError):
+        checksums = read_versioned(path / MANIFEST, FORMAT)[1].get("sha256", {})
+        if checksums.get(README) == _checksum(path / README):
+            return []
+    return [README]
+
+
 def describe(
     work: Path,
     config: Config,
-    corpus: Corpus,
+    source: "ModelFolder",
     tokenizer: Tokenizer,
     saved: Stored,
     state_size: int,
@@ -108,9 +138,9 @@ def describe(
     """Write the tokenizer, its counts and the manifest beside the models. `model` is the fingerprint, and
     `kept` has the checksums of the formats that stay from an earlier export."""
     tokenizer.save(work)
-    corpus.counts.astype("<i8").tofile(work / COUNTS)
-    names = (*TOKENIZER_FILES, COUNTS, *MODEL_FILES.values())
-    manifest = {
+    assert source.counts is not None
+    source.counts.astype("<i8").tofile(work / COUNTS)
+    manifest: dict[str, Any] = {
         "step": saved.step,
         "checkpoint": saved.checksum,
         "model": model,
@@ -118,11 +148,16 @@ def describe(
         "state_size": state_size,
         "eos_id": tokenizer.eos,
         "unk_id": tokenizer.index[UNK],
+        "seen_once": source.seen_once,
+        "validation": saved.validation,
         "config": _settings(config, more_settings),
-        "sha256": {**kept, **{x: _checksum(work / x) for x in names if (work / x).exists()}},
+        "sha256": {**kept, **{x: _checksum(work / x) for x in CHECKED if (work / x).exists()}},
     }
-    more = {"classes": corpus.classes} if corpus.classes else {}
-    write_json(work / MANIFEST, FORMAT, sealed(manifest | more))
+    if source.classes:
+        manifest["classes"] = source.classes
+    if parts := {k: v for k, v in source.fingerprints.items() if k.startswith("model.")}:
+        manifest["parts"] = parts
+    write_json(work / MANIFEST, FORMAT, sealed(manifest))
 
 
 class ExportFolder:
@@ -130,16 +165,25 @@ class ExportFolder:
 
     is_export = True
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, origin: str | None = None) -> None:
+        """`origin` is the archive or URL of which `path` is the cached copy."""
+        self.path, self.origin = path, origin
         self._version, self._manifest = read_versioned(path / MANIFEST, FORMAT)
         if "step" not in self._manifest or not seal_holds(self._manifest):
             raise self._damaged(MANIFEST)
         self.step: int = self._manifest["step"]
         self.classes: list[str] = self._manifest.get("classes", [])
+        self.checksums: dict[str, str] = self._manifest.get("sha256", {})
+        self.seen_once: int = self._manifest.get("seen_once", 0)
+        self.fingerprints: dict[str, Any] = self._manifest.get("parts", {})
 
     @staticmethod
     def at(logdir: str | None) -> "ExportFolder | None":
+        """The export in a folder, in an archive or at a URL. None for any other folder."""
+        if logdir and ("://" in logdir or Path(logdir).expanduser().is_file()):
+            from lm.runs.download import cached_copy
+
+            return ExportFolder(cached_copy(logdir), logdir)
         path = Path(logdir or "").expanduser()
         if logdir and (path / SWAP).exists() and not (path / MANIFEST).exists():
             raise Damaged(f"An export to {path} was killed, or is not yet complete. Export again.")
@@ -147,27 +191,31 @@ class ExportFolder:
         return ExportFolder(path) if found else None
 
     def _damaged(self, name: str) -> Damaged:
-        return Damaged(f"{self.path / name} is missing or damaged. Copy it again, or export again.")
+        place = f"{name} of {self.origin}" if self.origin else self.path / name
+        return Damaged(f"{place} is missing or damaged. Copy it again, or export again.")
 
-    def _checked(self, name: str) -> Path:
-        path, expected = self.path / name, self._manifest.get("sha256", {}).get(name)
+    def checked(self, name: str) -> Path:
+        path, expected = self.path / name, self.checksums.get(name)
         if expected and not (path.is_file() and sha256(path) == expected):
             raise self._damaged(name)
         return path
 
     @cached_property
     def config(self) -> Config:
+        """It may come from anyone, so only the settings of its use are taken from it."""
         settings = self._manifest.get("config", {})
+        settings = flatten(upgraded(settings) if self._version < 3 else settings)
+        allowed = {*named(Is.EXPORTED), "data.text_field", "score.ngram"}
+        kept = {k: v for k, v in settings.items() if k in allowed or k not in SETTINGS}
         try:
-            settings = upgraded(settings) if self._version < 3 else settings
-            return Config.model_validate(settings | {"logdir": self.path})
+            return Config.model_validate(_nested(kept) | {"logdir": self.path})
         except ValidationError as error:
             raise Damaged(f"{self.path} is from a newer lstm-lm: {explain(error)}") from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         for name in TOKENIZER_FILES:
-            self._checked(name)
+            self.checked(name)
         tokenizer = Tokenizer.load(self.path)
         if not tokenizer.has_its_pieces():
             raise self._damaged(PIECE_MODEL)
@@ -176,23 +224,53 @@ class ExportFolder:
     @cached_property
     def counts(self) -> NDArray[np.int64] | None:
         """Of each token in training."""
-        path = self._checked(COUNTS)
+        path = self.checked(COUNTS)
         return np.fromfile(path, "<i8") if path.exists() else None
 
     def as_run(self, purpose: str) -> NoReturn:
         raise UserError(f"{purpose} needs a run folder, and {self.path} is an export.")
 
-    def stored(self, config: Config) -> Stored:
-        """A folder that has only the int8 model needs no setting to use it."""
-        packages.require("Running an export", "onnx", "onnxruntime")
-        kinds = ["onnx_int8"] if config.use_int8 else ["onnx", "onnx_int8"]
-        for kind in kinds:
-            if (self.path / MODEL_FILES[kind]).exists():
-                path = self._checked(MODEL_FILES[kind])
-                return Stored(self.step, path, self._manifest.get("checkpoint"))
-        raise UserError(
-            f"{self.path} has no {MODEL_FILES[kinds[0]]}. Export again, with {kinds[0]} in --export.formats."
+    def onnx(self, int8: bool) -> Stored | None:
+        """None if its weights are to run in TensorFlow. A folder that has only the int8 model needs no
+        setting to use it."""
+        kinds = ["onnx_int8"] if int8 else ["onnx", "onnx_int8"]
+        names = [MODEL_FILES[x] for x in kinds if (self.path / MODEL_FILES[x]).exists()]
+        has_other_way = (
+            not int8 and (self.path / WEIGHTS).exists() and packages.installed("tensorflow")
         )
+        if has_other_way and not (names and packages.installed("onnxruntime")):
+            return None
+        packages.require("Running an export", "onnx", "onnxruntime")
+        if not names:
+            raise UserError(
+                f"{self.origin or self.path} has no {MODEL_FILES[kinds[0]]}. Export again, with "
+                f"{kinds[0]} in --export.formats."
+            )
+        return Stored(self.step, self.checked(names[0]), self._manifest.get("checkpoint"))
+
+    def check_has_weights(self) -> None:
+        if WEIGHTS not in self.checksums:
+            raise UserError(
+                f"{self.origin or self.path} is from before exports held {WEIGHTS}, which this needs. "
+                "Use its run, or export that again."
+            )
+
+    def read_model(self) -> SavedModel:
+        self.check_has_weights()
+        from safetensors import SafetensorError
+        from safetensors.numpy import load_file
+
+        try:
+            weights = HostParams(load_file(self.checked(WEIGHTS)))
+        except SafetensorError:
+            raise self._damaged(WEIGHTS) from None
+        validation = self._manifest.get("validation", {}) | {"step": self.step}
+        progress = {"step": self.step, "last_validation": validation}
+        return SavedModel(progress, weights, self._manifest["checkpoint"])
 
 
 ModelFolder = RunFolder | ExportFolder
+
+
+def model_folder(address: str) -> ModelFolder:
+    return ExportFolder.at(address) or RunFolder(address)

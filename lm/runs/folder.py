@@ -55,6 +55,8 @@ class Stored(NamedTuple):
     model: Mapping[str, Any] | Path
     checksum: str | None = None
     """Of the checkpoint's weights, where it is known."""
+    validation: Mapping[str, Any] = {}
+    """Its result, if it was validated."""
 
 
 class RunFolder:
@@ -63,6 +65,10 @@ class RunFolder:
     def __init__(self, path: str | Path | None) -> None:
         if not path:
             raise UserError("No run folder was given. Set --logdir.")
+        if "://" in str(path):
+            raise UserError(
+                f"A run needs a local folder, and {path} is a URL. To keep a copy there, give --mirror."
+            )
         self.path = Path(path).expanduser()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = self.path / "metrics.jsonl"
@@ -124,6 +130,10 @@ class RunFolder:
     @property
     def classes(self) -> list[str]:
         return self.corpus.classes
+
+    @property
+    def seen_once(self) -> int:
+        return self.corpus.seen_once
 
     def as_run(self, purpose: str) -> "RunFolder":
         return self

@@ -50,10 +50,10 @@ class Holding(NamedTuple):
         return self.has_a_model or (self.has_files and not self.owner)
 
 
-def stored_config(url: str) -> Config:
+def stored_config(url: str) -> Config | None:
     with errors_named(url), tempfile.TemporaryDirectory() as folder:
         if not (content := Remote(url, lambda: None).read(MANIFEST)):
-            raise UserError(f"The mirror {url} holds no run. Give --config_file to start one.")
+            return None
         Path(folder, MANIFEST).write_bytes(content)
         return RunFolder(folder).config
 

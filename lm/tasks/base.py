@@ -15,7 +15,6 @@ from lm.data.corpus.store import Corpus
 from lm.model.spec import ModelSpec
 from lm.parts.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.runs.folder import RunFolder
 from lm.setting import In
 from lm.tasks.opened import OpenModel
 from lm.tensors import Params, State, Tensor
@@ -37,6 +36,8 @@ class Task(ABC):
     """The modes that can use one."""
     other_uses: ClassVar[str]
     """Advice for whoever took it for another task's."""
+    fixed_recipe: ClassVar[str | None] = None
+    """The shipped config that stands in for `auto`, whose rules were fitted to language models."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -48,12 +49,12 @@ class Task(ABC):
     def spec(self, vocab_size: int, classes: Sequence[str]) -> ModelSpec: ...
 
     @abstractmethod
-    def starting_config(self, source: RunFolder) -> Config:
+    def starting_config(self, source: ModelFolder) -> Config:
         """Its config, if it is to start from that run's weights."""
 
     @abstractmethod
     def starting_weights(
-        self, source: RunFolder, corpus: Corpus, replicas: Replicas | None = None
+        self, source: ModelFolder, corpus: Corpus, replicas: Replicas | None = None
     ) -> HostParams:
         """`replicas` validate a checkpoint of `source`, if that is needed to choose one."""
 

@@ -8,22 +8,26 @@ from lm.config import Config
 from lm.config.overrides import override
 from lm.console import say
 from lm.errors import Damaged, UserError
+from lm.framework import exact_float32
 from lm.kernels import probes
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas, on_each_device
 from lm.runs.checkpoints import SavedModel
+from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder
 from lm.storage import digest, read_json, seal_holds, sealed, write_json
 from lm.tasks import task_of
+from lm.tensors import Params
 
 FORMAT = 1
+CARD_TOKENS = 20_000
 VALIDATED_WITH = "validated_with"
 """The key in best.npz of the settings that measured it. The first three releases stored none."""
 Setting = bool | Literal["always"]
 """`restore_best_checkpoint`"""
 
 
-def check_parts(run: RunFolder, config: Config, groups: Collection[str] = ("model",)) -> None:
+def check_parts(run: ModelFolder, config: Config, groups: Collection[str] = ("model",)) -> None:
     """Refuse parts that compute something else than in training. They are probed under the run's
     settings, but only the classes that `config` names are imported."""
     if not (stored := {k: v for k, v in run.fingerprints.items() if k.split(".")[0] in groups}):
@@ -33,7 +37,7 @@ def check_parts(run: RunFolder, config: Config, groups: Collection[str] = ("mode
         name = getattr(getattr(config, slot.group), slot.key)
         group = getattr(then, slot.group).model_copy(update={slot.key: name})
         then = then.model_copy(update={slot.group: group})
-    for slot in probes.changed(stored, then, task_of(then).spec(len(run.counts), run.classes)):
+    for slot in probes.changed(stored, then, task_of(then).spec(len(run.tokenizer), run.classes)):
         raise UserError(
             f"{slot.name}={getattr(getattr(config, slot.group), slot.key)} does not compute what it "
             f"did when {run.path} was trained. Restore that code. To try the new code, give its class "
@@ -42,10 +46,12 @@ def check_parts(run: RunFolder, config: Config, groups: Collection[str] = ("mode
 
 
 def for_use(
-    run: RunFolder, config: Config, setting: Setting, replicas: Replicas | None
+    run: ModelFolder, config: Config, setting: Setting, replicas: Replicas | None
 ) -> SavedModel:
     """As `chosen`, and it says which that is."""
     check_parts(run, config)
+    if isinstance(run, ExportFolder):
+        return run.read_model()
     found = chosen(run, config, setting, replicas)
     why = "the best by validation" if found.is_best else "the latest"
     say(f"Using the checkpoint of step {found.step} in {run.path}: {why}.")
@@ -70,6 +76,14 @@ def chosen(
             write_json(run.choice, FORMAT, sealed({"key": key, "validation": result}))
     winner = later if result["step"] == later.step else found
     return winner._replace(progress=winner.progress | {"last_validation": result}, is_best=True)
+
+
+def short_validation(run: RunFolder, config: Config, params: Params) -> dict[str, Any]:
+    """On the CPU, for the model card of a checkpoint that training never validated."""
+    tokens = min(config.data.max_valid_tokens or CARD_TOKENS, CARD_TOKENS)
+    task = task_of(override(config, {"data.max_valid_tokens": tokens}))
+    with exact_float32():
+        return task.validate(run.corpus, Replicas(["/CPU:0"]), [params])
 
 
 def _kept(run: RunFolder, key: str) -> dict[str, Any] | None:

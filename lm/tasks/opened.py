@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
+from lm import packages
 from lm.config import Config
 from lm.config.overrides import override
 from lm.errors import UserError
@@ -16,7 +17,7 @@ from lm.framework import exact_float32
 from lm.model.spec import ModelSpec
 from lm.runs import metrics
 from lm.runs.exported import ExportFolder, ModelFolder
-from lm.runs.folder import Stored
+from lm.runs.folder import RunFolder, Stored
 from lm.tasks.arguments import checked
 from lm.tensors import Params
 
@@ -32,6 +33,9 @@ class OpenModel(ABC, Generic[E]):
 
     def __init__(self, config: Config, folder: ModelFolder) -> None:
         self.config, self.folder, self._tokenizer = config, folder, folder.tokenizer
+        self._saved: Stored | None = None
+        self.refusal: UserError | None = None
+        """Why its weights may not run in TensorFlow. An export's ONNX model needs no trust."""
 
     @abstractmethod
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> CheckpointEngine: ...
@@ -51,11 +55,16 @@ class OpenModel(ABC, Generic[E]):
     def export(self, folder: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         """As `--mode=export`, with `export.*` as keywords. Returns each format's path, size and check."""
         config = self._with("export", settings | ({"folder": str(folder)} if folder else {}))
-        run = self.folder.as_run("Exporting")
+        packages.require_tensorflow("Exports")
         from lm.export.writing import export
 
+        saved = self._checkpoint()
         engine = self._from_checkpoint(self._weights, "/CPU:0")
-        return export(config, run, engine, self._stored)
+        if "loss" not in saved.validation and isinstance(self.folder, RunFolder):
+            from lm.tasks.choice import short_validation
+
+            saved = saved._replace(validation=short_validation(self.folder, config, engine.params))
+        return export(config, self.folder, engine, saved)
 
     def loaded(self) -> Self:
         _ = self._engine
@@ -68,25 +77,35 @@ class OpenModel(ABC, Generic[E]):
         return override(self.config, {f"{group}.{name}": value for name, value in plain.items()})
 
     @cached_property
-    def _stored(self) -> Stored:
-        return self._read(None)
-
-    def _read(self, replicas: Replicas | None) -> Stored:
+    def _onnx(self) -> Stored | None:
         if isinstance(self.folder, ExportFolder):
-            return self.folder.stored(self.config)
-        from lm.tasks.choice import for_use
+            return self.folder.onnx(self.config.use_int8)
+        return None
 
-        saved = for_use(self.folder, self.config, self.config.restore_best_checkpoint, replicas)
-        return Stored(saved.step, saved.weights, saved.checksum)
+    @property
+    def _stored(self) -> Stored:
+        """The model that `_engine` runs."""
+        return self._onnx or self._checkpoint()
+
+    def _checkpoint(self, replicas: Replicas | None = None) -> Stored:
+        """The weights, read once. `replicas` validate a checkpoint, if that is needed to choose one."""
+        if self.refusal:
+            raise self.refusal
+        if not self._saved:
+            from lm.tasks.choice import for_use
+
+            saved = for_use(self.folder, self.config, self.config.restore_best_checkpoint, replicas)
+            self._saved = Stored(saved.step, saved.weights, saved.checksum, saved.validation)
+        return self._saved
 
     @property
     def _weights(self) -> Mapping[str, Any]:
-        return cast(Mapping[str, Any], self._stored.model)
+        return cast(Mapping[str, Any], self._checkpoint().model)
 
     @cached_property
     def _engine(self) -> E:
-        if self.folder.is_export:
-            return self._from_onnx(cast(Path, self._stored.model))
+        if self._onnx:
+            return self._from_onnx(cast(Path, self._onnx.model))
         if self.config.use_int8:
             raise UserError(
                 f"int8 is for an export folder, such as {self.folder.path / 'export'}, and this is a run's."
@@ -95,7 +114,7 @@ class OpenModel(ABC, Generic[E]):
 
         device = devices.for_local_rank(self.config, 0, 1)[0]  # Before TensorFlow runs anything.
         engine = self._from_checkpoint(self._weights, device)
-        self._stored = self._stored._replace(model=engine.params)  # The host's copy can go.
+        self._saved = self._checkpoint()._replace(model=engine.params)  # The host's copy can go.
         return cast(E, engine)
 
     @contextmanager
@@ -106,11 +125,12 @@ class OpenModel(ABC, Generic[E]):
         from lm.parallel.start import start
 
         with start(config) as replicas, exact_float32():
-            if "_stored" not in vars(self):  # To read may run TensorFlow, which fixes its devices.
-                self._stored = self._read(replicas)
+            saved = self._checkpoint(
+                replicas
+            )  # To read may run TensorFlow, which fixes its devices.
             spec.check_fits(self._weights)
             params = on_each_device(self._weights, replicas)
-            self._stored = self._stored._replace(model=params[0])
+            self._saved = saved._replace(model=params[0])
             yield replicas, params
 
     def _evaluated(

@@ -22,6 +22,8 @@ class Progress:
     last_validation: dict[str, Any] = field(default_factory=dict)
     steps_a_minute: float | None = None
     """What `train_minutes` measured."""
+    total_steps: int | None = None
+    """The length that this came to."""
     mirror_id: str | None = None
     """By which a mirror knows this run from another."""
 

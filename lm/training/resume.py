@@ -15,6 +15,7 @@ from lm.kernels import probes
 from lm.parallel.replicas import Replicas
 from lm.runs import logs
 from lm.runs.checkpoints import Arrays, as_model
+from lm.runs.exported import model_folder
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
 from lm.tasks import choice, task_of
@@ -86,7 +87,7 @@ def _read(
         )
     arrays = Arrays()
     if config.load_model:
-        source = RunFolder(config.load_model)
+        source = model_folder(config.load_model)
         arrays = as_model(task_of(config).starting_weights(source, corpus, replicas))
     return Found(continues, None, list(changes), size), arrays
 

@@ -65,3 +65,4 @@ def set_length(learner: Learner, progress: Progress, validates: bool) -> None:
     steps = math.ceil(progress.steps_a_minute * config.train_minutes)
     has_other_length = config.max_steps or config.num_epochs
     learner.total_steps = min(steps, learner.total_steps) if has_other_length else steps
+    progress.total_steps = learner.total_steps

@@ -162,6 +162,8 @@ class Trainer:
             progress.last_validation = {"step": progress.step, **result}
             self.best.offer(progress)
             self._record(progress.last_validation)
+            names = ("loss", *self.learner.task.figures)
+            self.recorder.write_best(progress.step, {x: self.best.validation.get(x) for x in names})
         say(f"step {progress.step}  valid loss {loss:.4f}  {self.learner.task.headline(result)}")
         return loss
 

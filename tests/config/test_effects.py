@@ -96,11 +96,11 @@ def test_each_setting_gets_a_note_where_it_cannot_apply(text_folder, trained, co
     monkeypatch.setitem(lm.cli.modes.USES, "export", lambda *_: None)
     for name in FIELDS.keys() - {"task"}:  # Every mode reads that one.
         # Preparation reads only what concerns the text, and an export none of that.
-        starts = ("data", "tokenizer", "encoding", "processed", "load_", "keep_")
+        starts = ("data", "tokenizer", "encoding", "processed", "load_", "keep_", "derive")
         if name.startswith(starts) and name != "data.sentences":
             flags = ["--mode=export", f"--logdir={trained}"]
         else:
-            flags = ["--mode=prepare", f"--data_root={text_folder}"]
+            flags = ["--mode=prepare", f"--data_root={text_folder}", "--derive=false"]
         assert name in noted(command(*flags, flag(name), *COMPANIONS.get(name, [])).err)
 
 
@@ -128,7 +128,13 @@ def test_what_other_settings_leave_idle_changes_nothing(text_folder, command):
         "--optimizer.kind=sgd",
         "--optimizer.learning_rate=1",
     ]
-    flags += ["--model.layers=8", "--model.embedding_size=8", "--bptt=8", "--device=cpu"]
+    flags += [
+        "--model.layers=8",
+        "--model.embedding_size=8",
+        "--bptt=8",
+        "--device=cpu",
+        "--derive=false",
+    ]
     idle = """keep_tokenizer use_cudnn cluster.reduction tokenizer.algorithm
         model.num_sampled model.sampling_power model.batch_negatives
         model.cutoffs model.cluster_shrink model.norm_epsilon model.mogrifier_rounds model.mogrifier_rank

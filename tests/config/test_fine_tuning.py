@@ -7,7 +7,6 @@ import pytest
 import lm
 from lm.config import merge
 from lm.config.settings import SETTINGS
-from lm.setting import Is
 
 PLACES_AND_AMOUNTS = {
     "data_root": "general",
@@ -26,12 +25,13 @@ PLACES_AND_AMOUNTS = {
 }
 
 
-def test_it_inherits_how_to_train_and_no_place_or_amount_of_data():
-    how = {"bptt": 7, "dropout.input": 0.3, "global_batch_size": 12, "generate.top_k": 5}
-    base, plain = (lm.load_config("quickstart", how | x) for x in (PLACES_AND_AMOUNTS, {}))
-    tuned = merge.for_fine_tuning(base, {"data_root": "mine"})
-    assert tuned == merge.for_fine_tuning(plain, {"data_root": "mine"})
-    assert (tuned.bptt, tuned.dropout.input, tuned.generate.top_k) == (7, 0.3, 5)
+def test_it_inherits_the_model_and_nothing_that_was_sized_for_another_text():
+    use = {"bptt": 7, "eval.carry_state": False, "generate.top_k": 5, "data.sentences": True}
+    base, plain = (lm.load_config("quickstart", use | x) for x in (PLACES_AND_AMOUNTS, {}))
+    inherited = merge.inherited(base)
+    assert inherited == merge.inherited(plain)
+    assert use.items() <= inherited.items() and inherited["model.layers"] == (192,)
+    assert not {"max_steps", "optimizer.learning_rate", "dropout.input"} & inherited.keys()
 
 
 def test_no_setting_that_could_name_a_file_is_inherited():
@@ -41,9 +41,8 @@ def test_no_setting_that_could_name_a_file_is_inherited():
         )
 
     texts = {name for name, x in SETTINGS.items() if is_free_text(x.field.annotation)}
-    parts = {"model.cell", "model.softmax", "optimizer.kind", "schedule.kind"}
-    inherited = {name for name in texts if Is.OWN not in SETTINGS[name].traits}
-    assert inherited == parts | {"load_model", "tokenizer.language", "optimizer.l2_variables"}
+    inherited = texts & merge.inherited(lm.Config()).keys()
+    assert inherited == {"model.cell", "model.softmax", "tokenizer.language"}
 
 
 @pytest.mark.parametrize("task", ["language_model", "classifier"])

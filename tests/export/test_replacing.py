@@ -14,7 +14,7 @@ import lm
 from lm.export.formats import FORMATS
 from lm.export.source import Agreement
 from lm.export.swap import replacing
-from lm.runs.exported import ExportFolder
+from lm.runs.exported import WEIGHTS, ExportFolder
 
 KILLED_AT_EACH_CHANGE = """
 import itertools, os, shutil, signal, sys
@@ -126,7 +126,7 @@ def test_only_the_same_models_sound_formats_are_kept(trained, tmp_path, monkeypa
 
     def formats_after(model, *formats, **settings):
         model.export(out, formats=formats, **settings)
-        return {x.name: x.read_text()[-1] for x in out.glob("model*")}
+        return {x.name: x.read_text()[-1] for x in out.glob("model*") if x.name != WEIGHTS}
 
     serial, out = itertools.count(), tmp_path / "out"
     for name in ("onnx", "keras", "litert"):
@@ -140,7 +140,7 @@ def test_only_the_same_models_sound_formats_are_kept(trained, tmp_path, monkeypa
         "model.keras": "1",
         "model.tflite": "2",
     }
-    assert ExportFolder(out).stored(model.config).model == out / "model.onnx"
+    assert ExportFolder(out).onnx(int8=False).model == out / "model.onnx"
 
     (out / "model.tflite").write_text("damaged")
     assert formats_after(model, "onnx") == {"model.onnx": "3", "model.keras": "1"}

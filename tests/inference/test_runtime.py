@@ -102,6 +102,8 @@ def test_what_an_export_cannot_do_is_refused(spoken_run, export, command):
     (export / "model.onnx").unlink()
     assert command(*infer).out == expected
     (export / "model-int8.onnx").unlink()
+    assert command(*infer).out == command(infer[0], f"--logdir={spoken_run}").out
+    (export / "model.safetensors").unlink()
     assert "onnx in --export.formats" in command(*infer, code=2).err
 
 

@@ -14,7 +14,6 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import lm
 from lm.cli import compilations
-from lm.config.merge import for_fine_tuning
 from lm.export.formats import FORMATS
 from lm.framework import tf
 from lm.runs.folder import RunFolder
@@ -136,24 +135,11 @@ def test_fine_tuning_starts_gently_and_must_beat_step_0(trained, command, tmp_pa
     ]
     assert "another model." not in command(*flags, f"--logdir={tmp_path / 'gentle'}").err
     first, last = metrics(tmp_path / "gentle", "valid")
-    assert (first["step"], metrics(tmp_path / "gentle", "train")[0]["learning_rate"]) == (
-        0,
-        0.02 / 16,
-    )
-    assert last["loss"] < first["loss"]
+    assert first["step"] == 0 and last["loss"] < first["loss"]
     rough = ["--optimizer.learning_rate=1", "--model.input_scale=2"]
     err = command(*flags, f"--logdir={tmp_path / 'rough'}", *rough).err
     assert "give --model.input_scale=1.0" in err
     assert "made the model worse" in err and best_step(tmp_path / "rough") == 0
-
-
-def test_fine_tuning_scales_the_schedules_floor_with_the_rate():
-    source = lm.Config(optimizer={"learning_rate": 8e-3}, schedule={"min_lr": 3e-3})
-    for changes, rate in [({}, 5e-4), ({"optimizer.learning_rate": "1e-3"}, 1e-3)]:
-        config = for_fine_tuning(source, changes)
-        assert (config.optimizer.learning_rate, config.schedule.min_lr) == pytest.approx(
-            (rate, rate * 3 / 8)
-        )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

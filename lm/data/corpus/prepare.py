@@ -1,8 +1,8 @@
 """Turn a source into a prepared corpus, once."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ from lm.config import Config
 from lm.config.overrides import defaults, override, without_secrets
 from lm.config.text import FORMER_SPLITS
 from lm.console import say, warn
-from lm.data.corpus import given, mixing, sources, vocabulary
+from lm.data.corpus import given, mixing, reading, sources, vocabulary
 from lm.data.corpus.cutting import Cutter
-from lm.data.corpus.reuse import cached
+from lm.data.corpus.reuse import cached, work_folder
 from lm.data.corpus.sources import Choice, Source
-from lm.data.corpus.splits import SPLITS, Splits
+from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.corpus.store import GIVEN, MANIFEST, Corpus, Writer
 from lm.data.corpus.texts import Texts
 from lm.data.text import spoken
@@ -23,10 +23,13 @@ from lm.data.text.tokenizer import Tokenizer
 from lm.errors import Damaged, Unreadable, UserError
 from lm.places import data_folder
 from lm.setting import Is
-from lm.storage import digest
+from lm.storage import digest, read_json, write_json
 
 Opened = tuple[str, Splits, Path]
 """A source's name, its files, and a folder for its work."""
+Sizing = Callable[[int], Mapping[str, Any]]
+"""From the bytes of the training text, to the tokenizer's settings that depend on them."""
+SIZE_FORMAT = 1
 
 
 class Reader:
@@ -99,7 +102,8 @@ def _recipe(config: Config, tokenizer: Tokenizer | None, reader: Reader) -> list
     """It names the corpus's folder, so settings that came after format 1 are in it only where set."""
     config = without_secrets(config, urls.identity)
     later = spoken.SETTINGS
-    settings = config.tokenizer.model_dump(exclude=later)
+    settings = config.tokenizer.model_dump(exclude={*later, "hard_vocab_limit"})
+    settings |= config.tokenizer.model_dump(include={"hard_vocab_limit"}, exclude_defaults=True)
     if given := config.tokenizer.model_dump(include=later, exclude_defaults=True):
         settings |= given | {"edition": spoken.EDITION}
     if config.tokenizer.kind == "sentencepiece" and not config.tokenizer.model:
@@ -119,12 +123,32 @@ def _folder(identity: Any, config: Config, tokenizer: Tokenizer | None, reader: 
     return _home(config) / f"{start}{digest([identity, *_recipe(config, tokenizer, reader)])}"
 
 
+def _size_file(identity: Any, config: Config) -> Path:
+    data = without_secrets(config, urls.identity).data
+    key = digest([identity, config.encoding, data.train, data.text_field])
+    return _home(config) / f"size-{key}.json"
+
+
+def _stored_size(path: Path) -> dict[str, Any]:
+    with suppress(Damaged):
+        return read_json(path, SIZE_FORMAT)
+    return {}
+
+
+def _training_bytes(opened: Iterable[Opened], config: Config) -> int:
+    """Of the text as it is read, with what will be held out of it."""
+    files = [x for _, each, _ in opened for split in (WHOLE, "train") for x in each.get(split, ())]
+    blocks = reading.read_blocks(files, config.encoding, config.data.text_field)
+    return sum(len(block.encode()) for block in blocks)
+
+
 def _from_sources(
     found: Sequence[Source],
     identity: Any,
     config: Config,
     tokenizer: Tokenizer | None,
     reader: Reader,
+    sizing: Sizing | None,
 ) -> Corpus:
     names = [
         config.tokenizer.vocabulary,
@@ -135,6 +159,7 @@ def _from_sources(
     paths = [Path(name) for name in names if name]  # The last two may lie outside an archive.
     stamps = [stamp for source in found for stamp in source.stamps]
     stamps += [path.stat().st_mtime_ns for path in paths if path.is_file()]
+    counted: list[Opened] = []
 
     def opened(work: Path) -> Iterator[Opened]:
         for source, name in zip(found, config.data.mix or [found[0].location], strict=True):
@@ -143,9 +168,19 @@ def _from_sources(
             yield name, sources.opened(source, reader.choice(config), own), own
 
     def build(folder: Path, work: Path) -> Writer:
-        return reader.build(opened(work), config, tokenizer, folder, work)
+        return reader.build(counted or opened(work), config, tokenizer, folder, work)
 
-    return cached(_folder(identity, config, tokenizer, reader), stamps, build)
+    with ExitStack() as stack:
+        if sizing:
+            path = _size_file(identity, config)
+            if _stored_size(path).get("origin") != digest(stamps):
+                work = stack.enter_context(work_folder(path))
+                if _stored_size(path).get("origin") != digest(stamps):  # Another rank may have.
+                    counted += opened(work)  # What is downloaded for this serves `build` too.
+                    size = _training_bytes(counted, config)
+                    write_json(path, SIZE_FORMAT, {"origin": digest(stamps), "bytes": size})
+            config = override(config, sizing(_stored_size(path)["bytes"]))
+        return cached(_folder(identity, config, tokenizer, reader), stamps, build)
 
 
 def stored_as(own: Corpus, config: Config) -> Corpus | None:
@@ -158,7 +193,10 @@ def stored_as(own: Corpus, config: Config) -> Corpus | None:
 
 
 def prepare(
-    config: Config, tokenizer: Tokenizer | None = None, reader: Reader = RUNNING_TEXT
+    config: Config,
+    tokenizer: Tokenizer | None = None,
+    reader: Reader = RUNNING_TEXT,
+    sizing: Sizing | None = None,
 ) -> Corpus:
     """The config's corpus, under `tokenizer` as it stands if one is given."""
     if not config.names_text:
@@ -176,6 +214,8 @@ def prepare(
             raise Unreadable(f"The password or signature of {masked} is not stored. Give it again.")
         found = [sources.find(x, reader.choice(config), _home(config), setting) for x in locations]
     except Unreadable as error:  # A signed link expires, and what was prepared from it does not.
+        if sizing and (size := _stored_size(_size_file(identity, config))):
+            config = override(config, sizing(size["bytes"]))
         if not (
             addresses and (earlier := Corpus.if_whole(_folder(identity, config, tokenizer, reader)))
         ):
@@ -183,7 +223,7 @@ def prepare(
         if not masked:
             warn(f"{error}\nUsing the corpus that was prepared from it earlier.")
         return earlier
-    return _from_sources(found, identity, config, tokenizer, reader)
+    return _from_sources(found, identity, config, tokenizer, reader, sizing)
 
 
 def without_files(config: Config) -> Config:
@@ -191,10 +231,14 @@ def without_files(config: Config) -> Config:
 
 
 def from_given(
-    texts: given.Given, config: Config, tokenizer: Tokenizer | None, reader: Reader
+    texts: given.Given,
+    config: Config,
+    tokenizer: Tokenizer | None,
+    reader: Reader,
+    sizing: Sizing | None = None,
 ) -> Corpus:
-    config = override(config, defaults(Is.READING))
+    config = without_files(override(config, defaults(Is.READING)))
     (home := _home(config)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home) as work:
         source = given.spooled(texts, reader.fields, Path(work))
-        return _from_sources([source], source.stamps, without_files(config), tokenizer, reader)
+        return _from_sources([source], source.stamps, config, tokenizer, reader, sizing)

@@ -1,8 +1,9 @@
 """A prepared corpus is built once, by one process, and found again afterwards."""
 
+import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from filelock import FileLock, Timeout
 from lm.console import say, warn
 from lm.data.corpus.store import Corpus, Writer
 from lm.errors import Damaged
-from lm.storage import atomic_folder, digest
+from lm.storage import PARTIAL, atomic_folder, digest
 
 RULES = "4-"
 """Begins a corpus's origin. It changes when the same files would be read in another way."""
@@ -24,12 +25,38 @@ def _keep_for_its_runs(earlier: Corpus, new: Corpus) -> None:
         earlier.folder.rename(aside)
 
 
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock lies beside it, so one process for each file system works while others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        say(f"Waiting for another process to prepare {path}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def work_folder(path: Path) -> Iterator[Path]:
+    """For the one process that makes `path`. What a killed one left there is removed."""
+    work = path.with_suffix(PARTIAL)
+    with _locked(path):
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir()
+        try:
+            yield work
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
 def cached(folder: Path, origin: Any, build: Callable[[Path, Path], Writer]) -> Corpus:
     """The corpus in `folder`, built first unless it came from the same `origin`. `build` gets a
-    folder to fill, and one to work in.
-
-    The lock lies beside the folder, so one process for each file system builds while others wait.
-    """
+    folder to fill, and one to work in."""
     origin = RULES + digest(origin)
 
     def current() -> Corpus | None:
@@ -40,14 +67,7 @@ def cached(folder: Path, origin: Any, build: Callable[[Path, Path], Writer]) -> 
 
     if corpus := current():
         return corpus
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_suffix(".lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        say(f"Waiting for another process to prepare {folder}")
-        lock.acquire()
-    try:
+    with _locked(folder):
         if corpus := current():
             return corpus
         earlier = Corpus.if_whole(folder)
@@ -60,5 +80,3 @@ def cached(folder: Path, origin: Any, build: Callable[[Path, Path], Writer]) -> 
             if earlier and not earlier.origin.startswith(RULES):
                 _keep_for_its_runs(earlier, Corpus(partial))
         return Corpus(folder).checked()
-    finally:
-        lock.release()

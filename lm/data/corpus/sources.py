@@ -54,7 +54,7 @@ class Source:
     """Changes when the content does."""
 
 
-def _stamp(file: File) -> list[str]:
+def stamp_of(file: File) -> list[str]:
     with errors_named(file.path):
         if not file.filesystem:
             stamp = web.look_at(file.path).stamp
@@ -203,11 +203,11 @@ def find(
             files = _on_the_web(location, settings)
         else:
             files = _in_a_file_system(location, settings, skip, setting)
-    stamps = [[split, *_stamp(file)] for split, group in files.items() for file in group]
+    stamps = [[split, *stamp_of(file)] for split, group in files.items() for file in group]
     return Source(location, files, stamps)
 
 
-def _local_copy(file: File, target: Path) -> File:
+def local_copy(file: File, target: Path) -> File:
     if isinstance(file.filesystem, LocalFileSystem):
         return file
     with errors_named(file.path):
@@ -255,7 +255,7 @@ def opened(source: Source, settings: Choice, work: Path) -> Splits:
     """The source's files, readable here: remote ones fetched into `work`, archives looked into."""
     files, inside = source.files, None
     if _is_archive(files):
-        archive = _local_copy(files[WHOLE][0], work / "archive")
+        archive = local_copy(files[WHOLE][0], work / "archive")
         with errors_named(source.location):
             inside = _looked_into(archive)
             paths = inside.find("") if inside else []
@@ -267,7 +267,7 @@ def opened(source: Source, settings: Choice, work: Path) -> Splits:
         split: [
             file
             if inside and file.filesystem is inside
-            else _local_copy(file, work / f"{split}-{i}")
+            else local_copy(file, work / f"{split}-{i}")
             for i, file in enumerate(group)
         ]
         for split, group in files.items()

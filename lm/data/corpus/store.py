@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.data.text.tokenizer import PIECE_MODEL, UNK, WORD_LIST, Ids, Tokenizer
+from lm.data.text.tokenizer import INHERITED_FILTERS, PIECE_MODEL, UNK, WORD_LIST, Ids, Tokenizer
 from lm.errors import Damaged, UserError
 from lm.storage import digest, read_json, seal_holds, sealed, sha256, write_json, write_text
 
@@ -109,7 +109,14 @@ def _describe(
 ) -> None:
     tokenizer.save(folder)
     (folder / COUNTS).write_bytes(counts.data)
-    names = COUNTS, PIECE_MODEL, WORD_LIST, *map(_unknown_file, sizes), *more_files
+    names = (
+        COUNTS,
+        PIECE_MODEL,
+        WORD_LIST,
+        INHERITED_FILTERS,
+        *map(_unknown_file, sizes),
+        *more_files,
+    )
     paths = (folder / name for name in names)
     manifest: dict[str, Any] = {
         "origin": origin,
@@ -240,7 +247,7 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        for name in (PIECE_MODEL, WORD_LIST):
+        for name in (PIECE_MODEL, WORD_LIST, INHERITED_FILTERS):
             with self._reading(name):
                 self._check_file(name)
         with self._reading("tokenizer.json"):
@@ -265,14 +272,15 @@ class Corpus:
         """How many of the vocabulary's tokens occurred only once in the text that it was learnt from."""
         return int((self.counts == 1).sum()) if self._seen_once is None else self._seen_once
 
-    def inherit(self, base: "Corpus") -> None:
-        """From the corpus whose tokenizer it has: a model that goes on from there has seen its words
-        too. This stays out of the prepared folder, which other models may share."""
-        self._seen_once = base.seen_once
+    def inherit(self, base: Tokenizer, seen_once: int) -> None:
+        """From the model whose tokenizer it has: one that goes on from there has seen its words too.
+        This stays out of the prepared folder, which other models may share."""
+        self._seen_once = seen_once
         if not self.classes:
-            words = {*self.tokenizer.word_list.split(), *base.tokenizer.word_list.split()}
+            words = {*self.tokenizer.word_list.split(), *base.word_list.split()}
+            word_list = "".join(f"{x}\n" for x in sorted(words))
             self.tokenizer = replace(
-                self.tokenizer, word_list="".join(f"{x}\n" for x in sorted(words))
+                self.tokenizer, word_list=word_list, inherited_filters=base.filters
             )
 
     def checked(self) -> "Corpus":

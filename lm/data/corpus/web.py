@@ -38,6 +38,10 @@ class WebFile(NamedTuple):
     is_page: bool
 
 
+class Refused(OSError):
+    """The server has no such file, or will not say that it has none."""
+
+
 def _get(url: str, **headers: str) -> requests.Response:
     with requests.Session() as session:
         for scheme in ("http://", "https://"):
@@ -46,7 +50,8 @@ def _get(url: str, **headers: str) -> requests.Response:
         response = session.get(url, headers=headers, stream=True, timeout=SILENT_SECONDS)
     if not response.ok:
         response.close()
-        raise OSError(f"the server answered {response.status_code} {response.reason}")
+        kind = Refused if response.status_code in (403, 404) else OSError
+        raise kind(f"the server answered {response.status_code} {response.reason}")
     return response
 
 
@@ -63,6 +68,14 @@ def look_at(url: str) -> WebFile:
     stamp = [headers.get(key, "") for key in ("Content-Length", "ETag", "Last-Modified")]
     is_page = kind == "text/html" and (not named or urlsplit(response.url).path.endswith("/"))
     return WebFile(url, name, stamp, is_page)
+
+
+def exists(url: str) -> bool:
+    try:
+        _get(url).close()
+    except Refused:
+        return False
+    return True
 
 
 class _Links(html.parser.HTMLParser):

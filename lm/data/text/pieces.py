@@ -136,10 +136,9 @@ def sample(blocks: Iterable[str], most: int = SAMPLE_CHARACTERS) -> list[str]:
     return [sentence for _, sentence in kept]
 
 
-def _coverage(sentences: list[str], size: int) -> float:
+def _coverage(counts: Counter[str], size: int) -> float:
     """By default the rarest 0.05% of the text's characters get no piece, such as Z in English. Keep
     an alphabet whole; of a script with thousands of characters, keep the default share."""
-    counts = Counter(itertools.chain.from_iterable(sentences))
     room = min(MOST_LETTERS, max(0, size - BYTES_AND_SYMBOLS) * 3 // 4)
     return max(0.9995, sum(count for _, count in counts.most_common(room)) / counts.total())
 
@@ -149,11 +148,15 @@ def train(blocks: Iterable[str], settings: Tokenization) -> bytes:
     sentences = sample(blocks)
     if not sentences:
         raise UserError("The train split is empty. Check data_root.")
+    counts = Counter(itertools.chain.from_iterable(sentences))
+    size = settings.vocab_size or DEFAULT_SIZE
+    if not settings.hard_vocab_limit:
+        size = max(size, len(counts) + BYTES_AND_SYMBOLS + 1)  # The 1 is for the space's mark.
     options: dict[str, Any] = {
         "model_type": settings.algorithm,
-        "vocab_size": settings.vocab_size or DEFAULT_SIZE,
-        "hard_vocab_limit": settings.vocab_size is not None,
-        "character_coverage": _coverage(sentences, settings.vocab_size or DEFAULT_SIZE),
+        "vocab_size": size,
+        "hard_vocab_limit": settings.vocab_size is not None and settings.hard_vocab_limit,
+        "character_coverage": _coverage(counts, size),
         "byte_fallback": True,
         "normalization_rule_name": "identity",
         "remove_extra_whitespaces": False,
@@ -174,11 +177,11 @@ def train(blocks: Iterable[str], settings: Tokenization) -> bytes:
             sentence_iterator=iter(sentences), model_writer=model, **options
         )
     except (RuntimeError, ValueError) as error:
-        size = f"tokenizer.vocab_size={options['vocab_size']}"
+        given = f"tokenizer.vocab_size={size}"
         if most := re.search(r"value <= (\d+)", str(error)):
-            problem = f"{size} is too large for this corpus. Set it to {most[1]} or less."
+            problem = f"{given} is too large for this corpus. Set it to {most[1]} or less."
         elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            problem = f"{size} cannot hold this corpus's characters. Set it to {least[1]} or more."
+            problem = f"{given} cannot hold this corpus's characters. Set it to {least[1]} or more."
         else:
             problem = f"SentencePiece could not be trained on this corpus: {error}"
         raise UserError(problem) from None

@@ -16,12 +16,12 @@ from lm.data.text import pieces
 from lm.data.text.numbers import Rule
 from lm.data.text.spoken import EDITION, Spoken
 from lm.data.text.unknown import SpellingModel
-from lm.data.text.word_filter import WordFilter
+from lm.data.text.word_filter import WordFilter, packed, unpacked
 from lm.storage import digest, read_json, write_json
 
 FORMAT = 4
 """Format 2 adds `spoken`, 3 its edition, and 4 the third edition and pieces of composed text."""
-WORD_LIST, WORD_FILTER = "words.txt", "words.filter"
+WORD_LIST, WORD_FILTER, INHERITED_FILTERS = "words.txt", "words.filter", "inherited.filter"
 PIECE_MODEL = "sentencepiece.model"
 EOS = "<eos>"
 UNK = "<unk>"
@@ -49,6 +49,8 @@ class Tokenizer:
     """The whole words of the training text, a line each, where the tokens are parts of words."""
     word_filter: WordFilter | None = field(default=None, repr=False, compare=False)
     """What an export has in the list's place."""
+    inherited_filters: Sequence[WordFilter] = field(default=(), repr=False, compare=False)
+    """Those of the exports from which the model was fine-tuned."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -152,21 +154,26 @@ class Tokenizer:
         gap = rf"{EOS}\Z|\s" + rf"|{pieces.SPACE_MARK}|<0x(0[9B-D]|20)>\Z" * bool(self.piece_model)
         return np.array([bool(re.match(gap, x)) for x in self.tokens])
 
+    @property
+    def filters(self) -> list[WordFilter]:
+        return [*filter(None, [self.word_filter]), *self.inherited_filters]
+
     @cached_property
     def _was_seen(self) -> Callable[[str], bool]:
-        if self.word_filter:
-            return lru_cache(1 << 17)(self.word_filter.__contains__)
-        return frozenset(self.word_list.split()).__contains__
+        listed, filters = frozenset(self.word_list.split()), self.filters
+        if not filters:
+            return listed.__contains__
+        return lru_cache(1 << 17)(lambda word: word in listed or any(word in x for x in filters))
 
     def has_seen(self, word: str) -> bool:
         """Whether training saw the word. Without a word list, only one that is a token counts."""
-        if self.word_list or self.word_filter:
+        if self.word_list or self.filters:
             return self._was_seen(composed(word))
         return len(tokens := self.cut(word)) == 1 and tokens[0] in self.index
 
     def unseen_words(self, rewritten: str, ids: Ids) -> int:
         """How many of a line's words training never saw. Without a word list, its unknown tokens."""
-        if not (self.word_list or self.word_filter):
+        if not (self.word_list or self.filters):
             return int((ids == self.index[UNK]).sum())
         return sum(not self._was_seen(word) for word in composed(rewritten).split())
 
@@ -225,6 +232,8 @@ class Tokenizer:
             (folder / WORD_LIST).write_bytes(self.word_list.encode())
         if self.word_filter:
             (folder / WORD_FILTER).write_bytes(self.word_filter.content)
+        if self.inherited_filters:
+            (folder / INHERITED_FILTERS).write_bytes(packed(self.inherited_filters))
         if self.piece_model:
             (folder / PIECE_MODEL).write_bytes(self.piece_model)
 
@@ -237,5 +246,7 @@ class Tokenizer:
             content["word_list"] = (folder / WORD_LIST).read_bytes().decode()
         if (folder / WORD_FILTER).exists():
             content["word_filter"] = WordFilter((folder / WORD_FILTER).read_bytes())
+        if (folder / INHERITED_FILTERS).exists():
+            content["inherited_filters"] = list(unpacked((folder / INHERITED_FILTERS).read_bytes()))
         content["spoken"] = Spoken(**content.get("spoken", {}))
         return Tokenizer(**content)

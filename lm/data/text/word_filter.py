@@ -4,11 +4,12 @@ It lists nothing. It says whether a given word is in it, and says so wrongly of 
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 BITS_A_WORD, PROBES, SALT_BYTES = 15, 10, 16
+LENGTH_BYTES = 8
 
 
 class WordFilter:
@@ -35,3 +36,15 @@ class WordFilter:
 
     def __contains__(self, word: str) -> bool:
         return all(self._bits[place >> 3] >> (place & 7) & 1 for place in self._places(word))
+
+
+def packed(filters: Iterable[WordFilter]) -> bytes:
+    """Several in one file, each after its length. Filters of different salts cannot be merged."""
+    return b"".join(len(x.content).to_bytes(LENGTH_BYTES, "little") + x.content for x in filters)
+
+
+def unpacked(content: bytes) -> Iterator[WordFilter]:
+    while content:
+        end = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
+        yield WordFilter(content[LENGTH_BYTES:end])
+        content = content[end:]

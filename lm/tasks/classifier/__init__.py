@@ -18,7 +18,6 @@ from lm.model.transfer import check_shapes, ids_before, warn_of_unshaped_changes
 from lm.parts.heads.layout import Layout
 from lm.parts.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.runs.folder import RunFolder
 from lm.setting import In
 from lm.tasks.base import Task, Training
 from lm.tasks.classifier.model import NOT_A_LANGUAGE_MODEL, Classifier
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 
 class ClassifierTask(Task):
     noun, uses, other_uses = "a classifier", In.EVAL | In.INFER | In.EXPORT, NOT_A_LANGUAGE_MODEL
+    fixed_recipe = "lstm-classifier"
 
     def reader(self) -> Reader:
         from lm.tasks.classifier.labelled import LabelledText
@@ -41,7 +41,7 @@ class ClassifierTask(Task):
     def spec(self, vocab_size: int, classes: Sequence[str]) -> ClassifierSpec:
         return classifier_spec(self.config, vocab_size, len(classes))
 
-    def starting_config(self, source: RunFolder) -> Config:
+    def starting_config(self, source: ModelFolder) -> Config:
         config = self.config
         fitted = merge.with_network_of(source.config, config)
         if fitted != config and source.path != Path(config.logdir or ""):
@@ -51,7 +51,7 @@ class ClassifierTask(Task):
         return fitted.model_copy(update={"tokenizer": tokenizer})
 
     def starting_weights(
-        self, source: RunFolder, corpus: Corpus, replicas: Replicas | None = None
+        self, source: ModelFolder, corpus: Corpus, replicas: Replicas | None = None
     ) -> HostParams:
         """The dense layer is new, unless the source has one for the same classes and pooling."""
         from lm.tasks.choice import for_use
@@ -65,10 +65,10 @@ class ClassifierTask(Task):
         spec = classifier_spec(config, len(corpus.counts), len(corpus.classes))
         new, words = (
             initial_params(spec, corpus.counts, config.random_seed),
-            source.corpus.tokenizer,
+            source.tokenizer,
         )
         kept = [layer.full_name(param) for layer in spec.layers for param in layer.params]
-        same_head = source.corpus.classes == corpus.classes and KERNEL in old
+        same_head = source.classes == corpus.classes and KERNEL in old
         if same_head and source.config.classifier.pooling == spec.pooling:
             kept += [KERNEL, BIAS]
         found = HostParams({name: old[name] for name in kept if name in old})

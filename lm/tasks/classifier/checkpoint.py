@@ -11,7 +11,8 @@ from lm.framework import tf
 from lm.inference.checkpoint_engine import CheckpointEngine, Evaluated
 from lm.inference.engine import Floats
 from lm.model.network import join_state, split_state
-from lm.tasks.classifier import pooling
+from lm.tasks.classifier import documents, pooling
+from lm.tasks.classifier.order import framed
 from lm.tasks.classifier.pooling import classifier_spec
 from lm.tasks.classifier.reader import TextReader
 from lm.tensors import Params, Tensor
@@ -49,6 +50,11 @@ class ClassEngine(CheckpointEngine):
     def classify(self, texts: Sequence[Ids]) -> Floats:
         with tf.device(self.device):
             return self._reader.log_probs(self.params, texts)
+
+    def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
+        ids = documents.encode(line, tokenizer)
+        log_probs = self.along(framed(ids, tokenizer.eos))[-1].astype(float)
+        return {"ids": ids[:-1].tolist(), "log_probs": log_probs.round(4).tolist()}
 
     def evaluated(self, ids: Ids) -> Evaluated:
         """Each class counts by the checkpoint's own belief in it."""

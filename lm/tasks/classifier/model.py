@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import numpy as np
 
+from lm import packages
 from lm.config import Config
 from lm.data.corpus.reading import text_value
 from lm.data.text import coverage
@@ -110,13 +111,14 @@ class Classifier(OpenModel[ClassifierEngine]):
 
     @checked
     def evaluate(self, split: str = "valid", *, input: str | Path | None = None) -> dict[str, Any]:
-        config, tokenizer, run = self.config, self._tokenizer, self.folder.as_run("Evaluation")
+        packages.require_tensorflow("A classifier's evaluations")
+        config, tokenizer = self.config, self._tokenizer
         from lm.tasks.classifier import labelled, reader
 
         texts = (
             labelled.from_input(str(input), config, tokenizer, self.classes)
             if input
-            else run.corpus.examples(split)
+            else self.folder.as_run("Evaluation on a split").corpus.examples(split)
         )
         coverage.warn_if_unknown(
             tokenizer, np.bincount(texts.ids), str(input or f"the {split} split")

@@ -12,7 +12,6 @@ from lm.model import transfer
 from lm.model.spec import ModelSpec, model_spec
 from lm.parts.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.runs.folder import RunFolder
 from lm.setting import In
 from lm.tasks.base import Task, Training
 from lm.tasks.language_model.model import HOW_TO_CLASSIFY, LanguageModel
@@ -34,7 +33,7 @@ class LanguageModelTask(Task):
     def spec(self, vocab_size: int, classes: Sequence[str]) -> ModelSpec:
         return model_spec(self.config.model, vocab_size)
 
-    def starting_config(self, source: RunFolder) -> Config:
+    def starting_config(self, source: ModelFolder) -> Config:
         if (theirs := source.config.task) != self.config.task:
             raise UserError(
                 f"{source.path} holds a {theirs}, from which no language model can start. Give "
@@ -43,7 +42,7 @@ class LanguageModelTask(Task):
         return self.config
 
     def starting_weights(
-        self, source: RunFolder, corpus: Corpus, replicas: Replicas | None = None
+        self, source: ModelFolder, corpus: Corpus, replicas: Replicas | None = None
     ) -> HostParams:
         from lm.tasks.choice import for_use
 

@@ -115,6 +115,15 @@ class NextTokenEngine(CheckpointEngine):
             (times, rows, ids[1:].ravel()), log_probs, np.full_like(log_probs, 1 / len(times))
         )
 
+    def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
+        ids = np.array([tokenizer.eos, *tokenizer.encode(line), tokenizer.eos])
+        log_probs = self.along(ids[:-1])[np.arange(len(ids) - 1), ids[1:]].astype(float)
+        return {
+            "ids": ids[1:-1].tolist(),
+            "log_prob": round(log_probs.sum(), 4),
+            "token_log_probs": log_probs.round(4).tolist(),
+        }
+
     def words_seen(self) -> list[str]:
         return self.tokenizer.word_list.split()
 

@@ -1,0 +1,370 @@
+"""`auto`: a recipe that follows from the text, the budget and the devices.
+
+All turns on two numbers: the tokens that training will read, and the epochs that those make. The first
+sizes the model and its batch. The second sets the dropout, and holds down the vocabulary.
+
+The constants were fitted with `benchmarks.sweep` on two CPU cores, on up to 30 MB and for up to two
+minutes. All that lies beyond, and all for GPUs, is extrapolated.
+
+Speeds here are nominal, so that a command always gives the same recipe on one kind of machine. With
+`train_minutes`, the speed that is measured at the start then sets only the number of steps.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from lm import places
+from lm.config import Config, effects, merge
+from lm.config.overrides import override
+from lm.console import say
+from lm.data.corpus.store import Corpus
+from lm.errors import UserError
+from lm.parallel import devices
+from lm.parallel.devices import Hardware
+
+Settings = dict[str, Any]
+WIDTHS = (128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048)
+BYTES_A_TOKEN = 4
+"""Assumed until there is a tokenizer."""
+FEWEST_TOKENS = 64
+MOST_EPOCHS = 100
+"""Past these, more minutes gain nothing."""
+USUAL_EPOCHS = 20
+"""A run without a budget is sized as if for so many."""
+FINE_TUNING_WINDOW = 48
+"""At the least: a trained model can use a long context from the first step."""
+RATE_FACTORS = {"sgd": 2000, "adagrad": 20, "rmsprop": 0.5}
+"""On Adam's rate, for another optimizer. They are not fitted."""
+
+
+def clamp(value: float, least: float, most: float) -> float:
+    return max(least, min(value, most))
+
+
+def on_grid(value: float) -> int:
+    """The nearest of 2, 3, 4, 6, 8, 12 and so on, so that like budgets share a prepared corpus."""
+    power = 2 ** math.floor(math.log2(max(value, 1)))
+    return int(min(power, 1.5 * power, 2 * power, key=lambda x: abs(math.log(x / max(value, 1)))))
+
+
+def two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+class Speed(NamedTuple):
+    dtype: str
+    flops: float
+    """A second, on all replicas together."""
+    overhead: float
+    """Seconds a token, besides the matrix products."""
+    fewest_rows: int
+    """That keep all replicas busy."""
+
+
+def speed_of(hardware: Hardware) -> Speed:
+    replicas = hardware.replicas
+    if capability := hardware.compute_capability:
+        dtype = "mixed" if capability >= (7, 0) else "float32"
+        flops = {7: 3e13, 8: 7e13, 9: 2e14, 12: 1e14}.get(capability[0], 4e12)
+        return Speed(dtype, flops * replicas, 5e-7 / replicas, devices.FEWEST_GPU_ROWS * replicas)
+    scale = (hardware.cores / 2) ** 0.6
+    if places.has_fast_bfloat16():
+        return Speed("mixed_bfloat16", 4.3e11 * scale, 4e-6 / scale, replicas)
+    return Speed("float32", 2.5e11 * scale, 4e-6 / scale, replicas)
+
+
+# The rules. `read` is the number of tokens that training reads, and `tokens` that of the text.
+
+
+def vocabulary_size(text_bytes: float, epochs: float) -> int:
+    """Longer pieces read a text faster, and are sooner learnt by heart."""
+    pieces = 12_000 * (text_bytes / 2e6) ** 0.6 * clamp(epochs / 5, 1, 20) ** -0.2
+    return on_grid(clamp(pieces, 384, 32_768))
+
+
+def can_train(width: int, read: float, tokens: float) -> bool:
+    """A wider model needs more reading and more text. Time for over 40 epochs is better spent on width."""
+    is_read_enough = width <= 340 * (read / 8e6) ** 0.3 or read >= 40 * tokens
+    return is_read_enough and width <= 400 * (tokens / 40_000) ** 0.3
+
+
+def network(layers: tuple[int, ...], vocabulary: int) -> Settings:
+    """A sampled softmax costs the same at any vocabulary, and spelling vectors help the rare pieces."""
+    negatives = on_grid(clamp(layers[-1] ** 1.5 / 10, 512, 8192))
+    embedding = layers[-1] * (0.5 if vocabulary <= 4096 else 0.4)
+    return {
+        "model.layers": layers,
+        "model.residual": len(layers) > 1,
+        "model.embedding_size": int(clamp(32 * round(embedding / 32), 64, 512)),
+        "model.softmax": "sampled" if vocabulary > 2 * negatives else "full",
+        "model.num_sampled": negatives,
+        "model.batch_negatives": True,
+        "model.spelling_vectors": on_grid(min(vocabulary / 2, 8192)),
+        "model.input_scale": 4,
+        "model.longest_memory": 100,
+    }
+
+
+def layers_of(width: int) -> tuple[int, ...]:
+    return (width,) * (1 if width <= 640 else 2 if width <= 1536 else 3)
+
+
+def window_for(read: float, epochs: float) -> int:
+    """A short run gains more from many rows than from a long context."""
+    return on_grid(clamp(16 * (read * clamp(epochs, 1, 20) / 8e6) ** 0.25, 16, 128))
+
+
+def tokens_a_step(read: float, tokens: float) -> float:
+    return min(1024 * max(1, read / 5e6) ** 0.4, tokens / 32)
+
+
+def dropout_for(parameters: float, tokens: float, epochs: float) -> float:
+    """Its odds grow with the weights for each token, and with the logarithm of the epochs."""
+    odds = 0.031 * (parameters / tokens) ** 0.7 * math.log(max(epochs, 1))
+    return min(odds / (1 + odds), 0.65)
+
+
+def rate_for(width: int, batch_tokens: float, steps: float) -> float:
+    scale = (256 / width) ** 0.6 * (batch_tokens / 1024) ** 0.15 * (3000 / max(steps, 300)) ** 0.15
+    return 0.0055 * scale
+
+
+def fine_tuning_rate(rate: float, epochs: float) -> float:
+    """The more often a text is read, the less it takes to fit it, and to forget all else."""
+    return rate * 0.5 * max(epochs, 1) ** -0.4
+
+
+def fine_tuning_dropout(tokens: float, epochs: float) -> float:
+    """Trained weights hardly fit themselves to a small text, so their number does not count."""
+    return dropout_for(1.5e5, tokens, epochs)
+
+
+def products(model: Settings, vocabulary: int) -> tuple[int, int]:
+    """An LSTM's weights, and those of them that a token meets in a matrix product."""
+    embedding, layers = model["model.embedding_size"], model["model.layers"]
+    inputs = (embedding, *layers)
+    inner = sum(4 * units * (below + units) for below, units in zip(inputs, layers, strict=False))
+    inner += layers[-1] * embedding
+    is_full = model["model.softmax"] == "full"
+    classes = vocabulary if is_full else min(vocabulary, model["model.num_sampled"])
+    return inner + vocabulary * embedding, inner + classes * embedding
+
+
+class Outline(NamedTuple):
+    model: Settings
+    rows: int
+    window: int
+    read: float
+    in_reach: float
+    """The tokens that the budget would allow, if the text were worth reading so often."""
+
+    @property
+    def steps(self) -> float:
+        return max(1, self.read / self.rows / self.window)
+
+
+class Recipe:
+    """The rules, applied to a config. What that gives stands, and the later rules build on it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.given = config, merge.given_in(config)
+        self.hardware = devices.survey(config)
+        self.speed = speed_of(self.hardware)
+        self.has_budget = any(getattr(config, name) for name in merge.LENGTHS)
+        self.has_own_batch = not config.global_batch_size and bool(
+            {"batch_size_per_gpu", "iter_size", "global_batch_size"} & self.given.keys()
+        )
+        self._pieces = Settings()
+
+    def _not_given(self, settings: Settings) -> Settings:
+        return {name: value for name, value in settings.items() if name not in self.given}
+
+    def _under_given(self, settings: Settings) -> Settings:
+        return {name: self.given.get(name, value) for name, value in settings.items()}
+
+    def _batch(self, read: float, tokens: float) -> tuple[int, int]:
+        """Its rows and its window."""
+        config = self.config
+        window = window_for(read, read / tokens)
+        if config.load_model:
+            window = max(window, FINE_TUNING_WINDOW)
+        window = self.given.get("bptt", min(window, int(tokens / 4)))
+        if config.global_batch_size:
+            return config.global_batch_size, window
+        if self.has_own_batch:
+            return config.batch_size_per_gpu * config.iter_size * self.hardware.replicas, window
+        busy = min(self.speed.fewest_rows, read / window / 2000)  # That leaves 2,000 steps.
+        rows = min(max(tokens_a_step(read, tokens) / window, busy), tokens / window / 4)
+        return 16 * round(rows / 16) if rows > 12 else max(1, int(rows)), window
+
+    def _outline(self, width: int, tokens: float, vocabulary: int) -> Outline:
+        config, speed = self.config, self.speed
+        layers = self.given.get("model.layers", layers_of(width))
+        model = self._under_given(network(layers, vocabulary))
+        limits = [] if self.has_budget else [USUAL_EPOCHS * tokens]
+        if config.num_epochs:
+            limits.append(config.num_epochs * tokens)
+        if config.max_steps:
+            read = float(config.max_steps)
+            for _ in range(8):  # The batch and the tokens that are read depend on each other.
+                read = config.max_steps * math.prod(self._batch(read, tokens))
+            limits.append(read)
+        if config.train_minutes:
+            seconds_a_token = 6 * products(model, vocabulary)[1] / speed.flops + speed.overhead
+            limits.append(0.9 * 60 * config.train_minutes / seconds_a_token)
+        in_reach = max(1, min(limits))
+        read = min(in_reach, MOST_EPOCHS * tokens) if self._only_minutes else in_reach
+        return Outline(model, *self._batch(read, tokens), read, in_reach)
+
+    @property
+    def _only_minutes(self) -> bool:
+        return self.has_budget and not (self.config.max_steps or self.config.num_epochs)
+
+    def _best_outline(self, tokens: float, vocabulary: int) -> Outline:
+        outlines = {width: self._outline(width, tokens, vocabulary) for width in WIDTHS}
+        fitting = [x for x in WIDTHS if can_train(x, outlines[x].read, tokens)]
+        return outlines[max(fitting, default=WIDTHS[0])]
+
+    def for_preparing(self, has_tokenizer: bool) -> Settings:
+        """The settings that need not wait for the text."""
+        chosen: Settings = {"data.max_held_out_bytes": 400_000}
+        asks_for_words = {"tokenizer.vocabulary", "tokenizer.min_count"} & self.given.keys()
+        if not (has_tokenizer or asks_for_words):
+            chosen["tokenizer.kind"] = "sentencepiece"
+        return self._not_given(chosen)
+
+    @staticmethod
+    def needs_a_vocabulary(config: Config) -> bool:
+        tokenizer = config.tokenizer
+        return tokenizer.kind == "sentencepiece" and not (tokenizer.model or tokenizer.vocab_size)
+
+    def vocabulary(self, text_bytes: int) -> Settings:
+        """For SentencePiece, once the text has been measured."""
+        tokens = max(FEWEST_TOKENS, text_bytes / BYTES_A_TOKEN)
+        epochs = self._best_outline(tokens, vocabulary_size(text_bytes, 1)).read / tokens
+        size = vocabulary_size(text_bytes, epochs)
+        self._pieces = {"tokenizer.vocab_size": size, "tokenizer.hard_vocab_limit": False}
+        self._pieces = self._not_given(self._pieces)
+        return self._pieces
+
+    def _regularisation(self, outline: Outline, tokens: int, vocabulary: int) -> Settings:
+        epochs = outline.read / tokens
+        dropout = dropout_for(products(outline.model, vocabulary)[0], tokens, epochs)
+        if self.config.load_model:
+            dropout = fine_tuning_dropout(tokens, epochs)
+        dropout = self.given.get("dropout.output", dropout)
+        shares = {"input": 0.85, "hidden": 0.5, "output": 1, "weight": 0.75, "word": 0.25}
+        rates = {f"dropout.{name}": round(share * dropout, 2) for name, share in shares.items()}
+        # A lesser one gains less than its mask costs.
+        return {name: x for name, x in rates.items() if x >= 0.03} | {"dropout.locked": False}
+
+    def _update(self, outline: Outline, tokens: int) -> Settings:
+        """Weight decay forgets in half of the run. The rate ends high, as the average takes out its noise."""
+        steps = outline.steps
+        rate = rate_for(outline.model["model.layers"][-1], outline.rows * outline.window, steps)
+        rate *= RATE_FACTORS.get(self.given.get("optimizer.kind", ""), 1)
+        if self.config.load_model:
+            rate = fine_tuning_rate(rate, outline.read / tokens)
+        rate = self.given.get("optimizer.learning_rate", two_digits(rate))
+        decay = 0 if self.config.load_model or not rate else 2 / rate / max(steps, 1000)
+        chosen = {
+            "max_grad_norm": 0.5,
+            "optimizer.kind": "adamw",
+            "optimizer.learning_rate": rate,
+            "optimizer.weight_decay": two_digits(decay),
+            "optimizer.beta1": 0.8,
+            "optimizer.beta2": 0.99,
+            "schedule.warmup_steps": int(min(steps / 10, max(30, steps / 100), 500)),
+            "averaging.kind": "moving",
+            "averaging.decay": round(1 - 1 / clamp(steps / 10, 2, 2000), 4),
+        }
+        if self.has_budget:
+            falling = {"kind": "polynomial", "hold_fraction": 0.4, "min_lr": two_digits(0.4 * rate)}
+            return chosen | {f"schedule.{name}": value for name, value in falling.items()}
+        patient = {
+            "plateau_patience": 1,
+            "plateau_factor": 0.5,
+            "stop_patience": 3,
+            "min_gain": 0.003,
+        }
+        return chosen | {f"schedule.{name}": value for name, value in patient.items()}
+
+    def _length(self, outline: Outline, tokens: int, validation_cost: float) -> Settings:
+        """`validation_cost` is in training tokens. Validations take a fortieth of a budget at the most."""
+        chosen: Settings = {"always_validate": True}
+        if self.has_budget:
+            count = int(clamp(outline.read / validation_cost / 40, 1, 10))
+            # A single one is the last step's, which every run has.
+            chosen["eval_steps"] = math.ceil(outline.steps / count * (1 if count > 1 else 10))
+            return chosen
+        epoch = tokens / outline.rows / outline.window
+        interval = max(min(epoch, 2000), 10 * validation_cost / outline.rows / outline.window, 10)
+        # A random offset can start an epoch on text just read, which looks like a plateau.
+        return chosen | {
+            "eval_steps": math.ceil(interval),
+            "eval_growth": 0.15,
+            "data.random_offset": False,
+        }
+
+    def completed(self, config: Config, corpus: Corpus) -> Config:
+        """`config`, under which `corpus` was prepared, with all the rest."""
+        tokens = min(int(corpus.counts.sum()), config.data.max_train_tokens or math.inf)
+        if tokens < FEWEST_TOKENS:
+            raise UserError(
+                f"The training text has {tokens} tokens, and a model needs {FEWEST_TOKENS} at the very "
+                "least. Give more text."
+            )
+        tokens, vocabulary = int(tokens), len(corpus.counts)
+        outline = self._best_outline(tokens, vocabulary)
+        weights, met = products(outline.model, vocabulary)
+        valid = min(corpus.sizes["valid"].tokens, config.data.max_valid_tokens or math.inf)
+        chosen = outline.model | {"bptt": outline.window, "dtype": self.speed.dtype}
+        if not self.has_own_batch:
+            chosen |= {
+                "global_batch_size": outline.rows,
+                "batch_size_per_gpu": min(outline.rows, 128),
+            }
+        chosen |= self._regularisation(outline, tokens, vocabulary) | self._update(outline, tokens)
+        chosen |= self._length(outline, tokens, valid * (1 + weights / met / 2) / 2)
+        chosen = self._not_given(chosen) | self._pieces | {"derive": False}
+        if not self.has_budget:
+            chosen["num_epochs"] = 10 * MOST_EPOCHS
+        elif self._only_minutes and outline.in_reach > MOST_EPOCHS * tokens / 2:
+            chosen |= {"num_epochs": MOST_EPOCHS, "train_minutes": config.train_minutes}
+        whole = override(config, chosen)
+        config = override(config, {k: v for k, v in chosen.items() if effects.acts(k, whole)})
+        say(self._explained(config, outline, tokens, vocabulary))
+        return config
+
+    def _explained(self, config: Config, outline: Outline, tokens: int, vocabulary: int) -> str:
+        model, hardware = config.model, self.hardware
+        machine = f"{hardware.cores} CPU cores"
+        if hardware.compute_capability:
+            machine = f"GPUs ({hardware.replicas}), for which the rules are extrapolated"
+        epochs = two_digits(outline.read / tokens)
+        budget = f"about {two_digits(outline.read):,.0f} tokens, or {epochs:g} epochs"
+        if not self.has_budget:
+            budget = f"none, so until validation stops gaining; sized for {budget}"
+        elif outline.read < outline.in_reach:
+            budget += "; it ends early, as more would gain nothing on so little text"
+        why_so_many = ", which grows with the text and shrinks with the epochs" * bool(self._pieces)
+        why_so_wide, why_this_rate = "sized by the tokens to read", "by the width and the steps"
+        if config.load_model:
+            why_so_wide, why_this_rate = (
+                "load_model's",
+                "the lower, the more often the text is read",
+            )
+        shape = f"embedding {model.embedding_size}, layers {'-'.join(map(str, model.layers))}"
+        lines = {
+            "Devices": f"{machine}; {config.dtype}",
+            "Budget": budget,
+            "Text": f"{tokens:,} tokens, in a vocabulary of {vocabulary:,}{why_so_many}",
+            "Model": f"{shape}, {model.softmax} softmax: {why_so_wide}",
+            "Batch": f"{outline.rows} rows x {outline.window} tokens; a longer run bears more of both",
+            "Dropout": f"{config.dropout.output:g}, by the epochs and the size of the text",
+            "Rate": f"{config.optimizer.learning_rate:g}, {why_this_rate}",
+        }
+        rows = (f"  {name + ':':<10}{text}" for name, text in lines.items())
+        return "\n".join(
+            ["The recipe (any flag wins over it, and --print_config shows it all):", *rows]
+        )
