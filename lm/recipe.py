@@ -27,6 +27,8 @@ WIDTHS = (128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048)
 BYTES_A_TOKEN = 4
 """Assumed until there is a tokenizer."""
 FEWEST_TOKENS = 64
+FEWEST_STEPS = 2000
+"""No batch is made larger to keep GPUs busy if that would leave fewer."""
 MOST_EPOCHS = 100
 """Past these, more minutes gain nothing."""
 USUAL_EPOCHS = 20
@@ -120,13 +122,18 @@ def tokens_a_step(read: float, tokens: float) -> float:
 
 def dropout_for(parameters: float, tokens: float, epochs: float) -> float:
     """Its odds grow with the weights for each token, and with the logarithm of the epochs."""
-    odds = 0.031 * (parameters / tokens) ** 0.7 * math.log(max(epochs, 1))
+    odds = 0.07 * math.sqrt(parameters / tokens) * math.log(max(epochs / 2, 1))
     return min(odds / (1 + odds), 0.65)
 
 
 def rate_for(width: int, batch_tokens: float, steps: float) -> float:
     scale = (256 / width) ** 0.6 * (batch_tokens / 1024) ** 0.15 * (3000 / max(steps, 300)) ** 0.15
     return 0.0055 * scale
+
+
+def decay_steps(steps_per_epoch: float, steps: float) -> float:
+    """The time in which weight decay makes a weight forget: 1 / (rate x decay)."""
+    return max(55 * math.sqrt(steps_per_epoch), steps / 8, clamp(0.4 * steps, 300, 900))
 
 
 def fine_tuning_rate(rate: float, epochs: float) -> float:
@@ -136,7 +143,7 @@ def fine_tuning_rate(rate: float, epochs: float) -> float:
 
 def fine_tuning_dropout(tokens: float, epochs: float) -> float:
     """Trained weights hardly fit themselves to a small text, so their number does not count."""
-    return dropout_for(1.5e5, tokens, epochs)
+    return dropout_for(8e4, tokens, epochs)
 
 
 def products(model: Settings, vocabulary: int) -> tuple[int, int]:
@@ -193,7 +200,9 @@ class Recipe:
             return config.global_batch_size, window
         if self.has_own_batch:
             return config.batch_size_per_gpu * config.iter_size * self.hardware.replicas, window
-        busy = min(self.speed.fewest_rows, read / window / 2000)  # That leaves 2,000 steps.
+        busy: float = self.speed.fewest_rows
+        if not config.max_steps:
+            busy = min(busy, read / window / FEWEST_STEPS)
         rows = min(max(tokens_a_step(read, tokens) / window, busy), tokens / window / 4)
         return 16 * round(rows / 16) if rows > 12 else max(1, int(rows)), window
 
@@ -259,20 +268,22 @@ class Recipe:
         return {name: x for name, x in rates.items() if x >= 0.03} | {"dropout.locked": False}
 
     def _update(self, outline: Outline, tokens: int) -> Settings:
-        """Weight decay forgets in half of the run. The rate ends high, as the average takes out its noise."""
+        """The rate ends high, as the average takes out its noise."""
         steps = outline.steps
         rate = rate_for(outline.model["model.layers"][-1], outline.rows * outline.window, steps)
         rate *= RATE_FACTORS.get(self.given.get("optimizer.kind", ""), 1)
         if self.config.load_model:
             rate = fine_tuning_rate(rate, outline.read / tokens)
         rate = self.given.get("optimizer.learning_rate", two_digits(rate))
-        decay = 0 if self.config.load_model or not rate else 2 / rate / max(steps, 1000)
+        decay = 0.0  # It would wear away what load_model knows.
+        if rate and not self.config.load_model:
+            decay = 1 / rate / decay_steps(tokens / outline.rows / outline.window, steps)
         chosen = {
             "max_grad_norm": 0.5,
             "optimizer.kind": "adamw",
             "optimizer.learning_rate": rate,
             "optimizer.weight_decay": two_digits(decay),
-            "optimizer.beta1": 0.8,
+            "optimizer.beta1": 0.9,
             "optimizer.beta2": 0.99,
             "schedule.warmup_steps": int(min(steps / 10, max(30, steps / 100), 500)),
             "averaging.kind": "moving",

@@ -103,9 +103,10 @@ def _based(changes: Changes, trust_code: bool, has_texts: bool = False) -> Confi
     if stored := _stored_config(given, bool(given.load_model or has_text)):
         config = merge.for_resuming(stored, changes)
     elif given.load_model:
-        source = _model_folder(given.load_model, given).config
-        is_same_task = "task" not in changes or given.task == source.task
-        inherited = merge.inherited(source) if is_same_task else {}
+        source, inherited = _model_folder(given.load_model, given), {}
+        if "task" not in changes or given.task == source.config.task:
+            inherited = merge.inherited(source.config)
+            inherited["tokenizer.replacements"] = source.tokenizer.replacements
         config = override(override(Config(derive=True), inherited), changes)
     elif has_text:
         config = override(Config(derive=True), changes)
@@ -124,9 +125,8 @@ def _default_logdir(config: Config, continues: bool) -> Path:
     last_part = PurePosixPath(urlsplit(text).path if "://" in text else Path(text).resolve()).name
     name = re.sub(r"[^\w-]+", "-", last_part.partition(".")[0]).strip("-") if text else ""
     first = Path("runs", name or "text")
-    if (
-        not launch.alone()
-    ):  # A rank that starts late must not take the chief's folder for another's.
+    # A rank that starts late must not take the chief's folder for another run's.
+    if not launch.alone():
         return first
     folders = [first]
     while folders[-1].exists():
@@ -265,9 +265,8 @@ def corpus_for(
     recipe = Recipe(config) if config.derive else None
     if recipe and (texts or config.names_text):
         config = override(config, recipe.for_preparing(has_tokenizer=bool(kept)))
-    sizing = (
-        recipe.vocabulary if recipe and not kept and recipe.needs_a_vocabulary(config) else None
-    )
+    is_unsized = recipe and not kept and recipe.needs_a_vocabulary(config)
+    sizing = recipe.vocabulary if recipe and is_unsized else None
     if texts or _was_given_texts(run):
         config, corpus = _of_given_texts(config, kept, run, texts or {}, sizing)
     else:
@@ -321,15 +320,12 @@ def train(
 def plain_config(config: Config, changes: Changes, trust_code: bool) -> Config:
     """One that repeats a run: with what is derived, and with the steps that its minutes came to."""
     if config.derive and (config.names_text or config.processed_data_folder):
-        return override(
-            corpus_for(config, trust_code=trust_code)[0], {"load_model": config.load_model}
-        )
+        derived = corpus_for(config, trust_code=trust_code)[0]
+        return override(derived, {"load_model": config.load_model})
     run = RunFolder(config.logdir) if config.logdir else None
     if config.train_minutes and run and run.exists() and not merge.LENGTHS & changes.keys():
-        progress = run.checkpoints.read_progress() or {}
-        if config.train_minutes == run.config.train_minutes and (
-            steps := progress.get("total_steps")
-        ):
+        steps = (run.checkpoints.read_progress() or {}).get("total_steps")
+        if steps and config.train_minutes == run.config.train_minutes:
             return override(config, {"max_steps": steps})
     return config
 

@@ -11,7 +11,9 @@ from lm.training.learner import Learner
 from lm.training.progress import Progress
 from lm.training.schedule import validation_steps
 
-TIMED_SHARE, MOST_TIMED_SECONDS = 0.02, 20.0
+TIMED_SHARE, MOST_TIMED_SECONDS = 0.04, 20.0
+SPARE_SHARE, SPARE_SECONDS = 0.03, 6.0
+"""Left for an error in the timing, and for loading TensorFlow, saving and writing the report."""
 TIMED_VALIDATION_TOKENS = 20_000
 MOST_WARMING_STEPS = 200
 
@@ -58,7 +60,7 @@ def set_length(learner: Learner, progress: Progress, validates: bool) -> None:
         validation = validation_seconds(learner) if validates else 0.0
         spent = learner.replicas.from_chief(lambda: time.perf_counter() - began)
         # Most of a very short time would go on compiling.
-        left = max(budget - spent - validation, budget / 2)
+        left = max(budget * (1 - SPARE_SHARE) - SPARE_SECONDS - spent - validation, budget / 2)
         for at in validation_steps(config, learner.steps_per_epoch, int(left / step)):
             left -= validation if at * step + validation < left else 0
         progress.steps_a_minute = left / step / config.train_minutes

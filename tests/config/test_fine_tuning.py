@@ -34,6 +34,14 @@ def test_it_inherits_the_model_and_nothing_that_was_sized_for_another_text():
     assert not {"max_steps", "optimizer.learning_rate", "dropout.input"} & inherited.keys()
 
 
+def test_a_new_vocabulary_keeps_the_replacements(tiny, command, untrained, text_folder, tmp_path):
+    command(
+        tiny, f"--logdir={tmp_path}", "--max_steps=1", "--tokenizer.replacements=[('w7', 'w8')]"
+    )
+    flags = [f"--load_model={tmp_path}", f"--data_root={text_folder}", "--keep_tokenizer=false"]
+    assert "('w7', 'w8')" in command(*flags, "--print_config").out
+
+
 def test_no_setting_that_could_name_a_file_is_inherited():
     def is_free_text(kind):
         return kind is str or (

@@ -36,6 +36,14 @@ def full_vocabulary(tmp_path_factory):
     return f"--data_root={folder}"
 
 
+def test_auto_plans_for_the_gpus_and_trains_on_them(full_vocabulary, command, tmp_path):
+    flags = [full_vocabulary, "--tokenizer.kind=word", "--num_gpus=2"]
+    planned = command(*flags, "--num_epochs=5", "--plan")
+    assert planned.result["replicas"] == 2 and "extrapolated" in planned.err
+    done = command(*flags, "--max_steps=3", f"--logdir={tmp_path}")
+    assert "cuDNN in float16" in done.err and done.result["step"] == 3
+
+
 def test_the_headline_command_and_the_cost_of_its_steps(
     full_vocabulary, real, tmp_path, monkeypatch
 ):

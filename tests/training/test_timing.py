@@ -26,7 +26,8 @@ def test_minutes_fix_the_steps_once(speed, tiny, command, tmp_path):
     flags += ["--model.softmax=sampled", "--optimizer.kind=adamw", "--averaging.kind=moving"]
     timed, counted = (f"--logdir={tmp_path / name}" for name in ("timed", "counted"))
     steps = command(*flags, timed, "--train_minutes=1").result["step"]
-    assert speed.now == pytest.approx(60, abs=speed.seconds) and 110 < steps < 120
+    spare = 60 * timing.SPARE_SHARE + timing.SPARE_SECONDS
+    assert speed.now == pytest.approx(60 - spare, abs=speed.seconds) and 100 < steps < 105
     command(*flags, counted, f"--max_steps={steps}")
     assert_identical(tmp_path / "timed", tmp_path / "counted")
 
@@ -36,4 +37,4 @@ def test_minutes_fix_the_steps_once(speed, tiny, command, tmp_path):
     assert "Resuming from step 100" in resumed.err and "Measuring" not in resumed.err
     assert_identical(tmp_path / "timed", tmp_path / "counted")
     longer = command(timed, "--continue_learning", "--train_minutes=2")
-    assert longer.result["step"] == 2 * steps
+    assert longer.result["step"] in (2 * steps - 1, 2 * steps)  # Each is rounded up.
