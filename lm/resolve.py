@@ -33,10 +33,16 @@ from lm.runs.exported import ExportFolder, ModelFolder, model_folder
 from lm.runs.folder import RunFolder
 from lm.setting import In
 from lm.tasks import task_of
+from lm.tasks.classifier.model import Classifier
+from lm.tasks.language_model.model import LanguageModel
 from lm.tasks.opened import OpenModel
 from lm.training.options import Options
 from lm.training.stopping import Stopper
 
+MODELS: dict[str, type[OpenModel[Any]]] = {
+    "language_model": LanguageModel,
+    "classifier": Classifier,
+}
 Texts = Mapping[str, Iterable[Any]]
 """What a program hands over in place of files, by split."""
 Sizing = Callable[[int], Mapping[str, Any]]
@@ -340,9 +346,10 @@ def opened(
     config = merge.for_use(run.config, given, in_file)
     if "restore_best_checkpoint" in changes and given.restore_best_checkpoint:
         changes = {**changes, "restore_best_checkpoint": "always"}
-    task, asks_for_a_task = task_of(config), in_file or "task" in changes
-    if not task.uses.has(mode) or (asks_for_a_task and given.task != config.task):
-        raise UserError(f"{run.path} holds {task.noun}. {task.other_uses}")
+    kind = MODELS[config.task]
+    asks_for_a_task = in_file or "task" in changes
+    if not kind.modes.has(mode) or (asks_for_a_task and given.task != config.task):
+        raise UserError(f"{run.path} holds {kind.noun}. {kind.other_uses}")
     if overruled := merge.overruled(run.config, given, in_file - changes.keys()):
         note(f"{', '.join(overruled)}: no effect from a config file, as the run's own are used.")
     if old_run.is_old(Path(given.logdir or "")) and not config.export.folder:
@@ -362,6 +369,6 @@ def opened(
         refusal = error
     if not run.is_export:
         config = with_users_parts(config, {"model"})
-    model = task_of(config).open(run)
+    model = kind(config, run)
     model.refusal = refusal
     return model

@@ -6,7 +6,6 @@ A part's fields are settings of the slot's group, so `Mogrifier.mogrifier_rank` 
 
 import importlib
 import os
-import pkgutil
 import re
 import sys
 import traceback
@@ -33,11 +32,6 @@ class Part(Group, ABC):
 
 def is_users(name: str) -> bool:
     return ":" in name
-
-
-def in_files(package: str, places: Mapping[str, str]) -> dict[str, Any]:
-    """Our own parts, each from its `file:Class` in the package."""
-    return {name: pkgutil.resolve_name(f"{package}.{place}") for name, place in places.items()}
 
 
 def failure_in(file: str | None, error: Exception) -> str:

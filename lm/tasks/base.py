@@ -1,6 +1,6 @@
 """What the rest of the code may ask of a task.
 
-A task's methods import what they need when they are called: the runtime opens models, and has none
+A task's methods import what they need when they are called: the runtime reads configs, and has none
 of the packages that preparing and training take.
 """
 
@@ -15,8 +15,6 @@ from lm.data.corpus.store import Corpus
 from lm.model.spec import ModelSpec
 from lm.parts.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.setting import In
-from lm.tasks.opened import OpenModel
 from lm.tensors import Params, State, Tensor
 
 if TYPE_CHECKING:
@@ -30,12 +28,6 @@ if TYPE_CHECKING:
 
 
 class Task(ABC):
-    noun: ClassVar[str]
-    """What a run of it holds."""
-    uses: ClassVar[In]
-    """The modes that can use one."""
-    other_uses: ClassVar[str]
-    """Advice for whoever took it for another task's."""
     fixed_recipe: ClassVar[str | None] = None
     """The shipped config that stands in for `auto`, whose rules were fitted to language models."""
 
@@ -68,9 +60,6 @@ class Task(ABC):
 
     @abstractmethod
     def training(self, corpus: Corpus, replicas: Replicas) -> Training: ...
-
-    @abstractmethod
-    def open(self, folder: ModelFolder) -> OpenModel[Any]: ...
 
 
 class Passed(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from lm import packages
 from lm.config import Config
@@ -18,6 +18,7 @@ from lm.model.spec import ModelSpec
 from lm.runs import metrics
 from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder, Stored
+from lm.setting import In
 from lm.tasks.arguments import checked
 from lm.tensors import Params
 
@@ -30,6 +31,12 @@ E = TypeVar("E")
 
 class OpenModel(ABC, Generic[E]):
     """Nothing is loaded until it is needed, so that a mistake in the input is told at once."""
+
+    noun: ClassVar[str]
+    modes: ClassVar[In]
+    """Those that can use it."""
+    other_uses: ClassVar[str]
+    """Advice for whoever took it for another task's model."""
 
     def __init__(self, config: Config, folder: ModelFolder) -> None:
         self.config, self.folder, self._tokenizer = config, folder, folder.tokenizer

@@ -1,19 +1,20 @@
 """Recurrent cells: `model.cell`."""
 
 from lm.parts.cells.base import Cell
-from lm.parts.slots import Slot, in_files
+from lm.parts.cells.gru import GRU
+from lm.parts.cells.layer_norm import LayerNormLSTM
+from lm.parts.cells.lstm import LSTM
+from lm.parts.cells.mogrifier import Mogrifier
+from lm.parts.slots import Slot
 
 CELL = Slot[Cell](
     "model",
     "cell",
     Cell,
-    in_files(
-        __name__,
-        {
-            "lstm": "lstm:LSTM",
-            "gru": "gru:GRU",
-            "layer_norm": "layer_norm:LayerNormLSTM",
-            "mogrifier": "mogrifier:Mogrifier",
-        },
-    ),
+    {
+        "lstm": LSTM,
+        "gru": GRU,
+        "layer_norm": LayerNormLSTM,
+        "mogrifier": Mogrifier,
+    },
 )

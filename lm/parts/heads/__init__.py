@@ -1,18 +1,18 @@
 """Heads: `model.softmax`."""
 
+from lm.parts.heads.adaptive import AdaptiveSoftmax
 from lm.parts.heads.base import Head
-from lm.parts.slots import Slot, in_files
+from lm.parts.heads.full import FullSoftmax
+from lm.parts.heads.sampled import SampledSoftmax
+from lm.parts.slots import Slot
 
 HEAD = Slot[Head](
     "model",
     "softmax",
     Head,
-    in_files(
-        __name__,
-        {
-            "full": "full:FullSoftmax",
-            "sampled": "sampled:SampledSoftmax",
-            "adaptive": "adaptive:AdaptiveSoftmax",
-        },
-    ),
+    {
+        "full": FullSoftmax,
+        "sampled": SampledSoftmax,
+        "adaptive": AdaptiveSoftmax,
+    },
 )

@@ -1,21 +1,23 @@
 """Update rules: `optimizer.kind`."""
 
+from lm.parts.optimizers.adagrad import Adagrad
+from lm.parts.optimizers.adam import Adam, AdamW
 from lm.parts.optimizers.base import Rule
-from lm.parts.slots import Slot, in_files
+from lm.parts.optimizers.muon import Muon
+from lm.parts.optimizers.rmsprop import RMSProp
+from lm.parts.optimizers.sgd import SGD
+from lm.parts.slots import Slot
 
 RULE = Slot[Rule](
     "optimizer",
     "kind",
     Rule,
-    in_files(
-        __name__,
-        {
-            "adam": "adam:Adam",
-            "adamw": "adam:AdamW",
-            "sgd": "sgd:SGD",
-            "rmsprop": "rmsprop:RMSProp",
-            "adagrad": "adagrad:Adagrad",
-            "muon": "muon:Muon",
-        },
-    ),
+    {
+        "adam": Adam,
+        "adamw": AdamW,
+        "sgd": SGD,
+        "rmsprop": RMSProp,
+        "adagrad": Adagrad,
+        "muon": Muon,
+    },
 )

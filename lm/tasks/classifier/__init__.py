@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 
 class ClassifierTask(Task):
-    noun, uses, other_uses = "a classifier", In.EVAL | In.INFER | In.EXPORT, NOT_A_LANGUAGE_MODEL
     fixed_recipe = "lstm-classifier"
 
     def reader(self) -> Reader:
@@ -92,9 +91,6 @@ class ClassifierTask(Task):
         from lm.tasks.classifier.classes import Classes
 
         return Classes(self.config, corpus, replicas)
-
-    def open(self, folder: ModelFolder) -> Classifier:
-        return Classifier(self.config, folder)
 
 
 def _word_vectors(weights: HostParams, layout: Layout) -> NDArray[np.float32]:

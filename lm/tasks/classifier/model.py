@@ -21,6 +21,7 @@ from lm.inference import inputs, pipes
 from lm.inference.engine import Floats
 from lm.json_lines import to_json
 from lm.runs.exported import ModelFolder
+from lm.setting import In
 from lm.tasks.arguments import checked
 from lm.tasks.classifier import documents
 from lm.tasks.classifier.pooling import classifier_spec
@@ -55,6 +56,10 @@ class ClassifierEngine(Protocol):
 
 class Classifier(OpenModel[ClassifierEngine]):
     """Made by `lm.load`."""
+
+    noun = "a classifier"
+    modes = In.EVAL | In.INFER | In.EXPORT
+    other_uses = NOT_A_LANGUAGE_MODEL
 
     def __init__(self, config: Config, folder: ModelFolder) -> None:
         super().__init__(config, folder)

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 
 class LanguageModelTask(Task):
-    noun, uses, other_uses = "a language model", In.USING, HOW_TO_CLASSIFY
-
     def reader(self) -> Reader:
         from lm.data.corpus.prepare import RUNNING_TEXT
 
@@ -71,6 +69,3 @@ class LanguageModelTask(Task):
         from lm.tasks.language_model.training import NextToken
 
         return NextToken(self.config, corpus, replicas)
-
-    def open(self, folder: ModelFolder) -> LanguageModel:
-        return LanguageModel(self.config, folder)

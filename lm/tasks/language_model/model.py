@@ -33,6 +33,7 @@ from lm.inference.rescoring.choice import Weights
 from lm.inference.scoring import LineScorer
 from lm.inference.word_by_word import FOR_A_SEARCH, WordByWord
 from lm.model.spec import model_spec
+from lm.setting import In
 from lm.tasks.arguments import checked
 from lm.tasks.opened import OpenModel
 
@@ -68,6 +69,10 @@ class LineScore:
 
 class LanguageModel(OpenModel[Engine]):
     """Made by `lm.load`. All log-probabilities are natural and exact."""
+
+    noun = "a language model"
+    modes = In.USING
+    other_uses = HOW_TO_CLASSIFY
 
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> NextTokenEngine:
         from lm.tasks.language_model.checkpoint import NextTokenEngine

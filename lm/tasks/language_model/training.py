@@ -4,17 +4,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lm.config import Config
 from lm.data.corpus.store import Corpus
 from lm.data.pipeline.next_token import WindowPipeline
-from lm.inference.scoring import LineScorer
+from lm.framework import tf
+from lm.inference.segments import cut
 from lm.kernels.plan import Plan
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.parts.heads import HEAD
 from lm.runs.report import Page
 from lm.tasks.base import Training
-from lm.tasks.language_model.checkpoint import NextTokenEngine
 from lm.tasks.language_model.evaluator import Evaluator, split_text
 from lm.tasks.language_model.objective import WindowPass
 from lm.tensors import Params
@@ -57,11 +59,12 @@ class NextToken(Training):
 
     def for_the_report(self, params: Params) -> Page:
         """The start of the validation text, with each token's surprisal."""
-        tokenizer = self.corpus.tokenizer
-        scorer = LineScorer(tokenizer, NextTokenEngine(self.config, tokenizer, params, self.device))
-        text = tokenizer.decode(self.corpus.ids("valid")[:SAMPLE_TOKENS].tolist())
-        scored = scorer(line for line in text.split("\n") if line.strip())
-        lines = [list(zip(x.tokens, -x.log_probs / math.log(2), strict=True)) for x in scored]
+        tokenizer, ids = self.corpus.tokenizer, self.corpus.ids("valid")[:SAMPLE_TOKENS]
+        segments = cut(len(ids), np.flatnonzero(ids == tokenizer.eos) + 1)
+        with tf.device(self.device):
+            bits = -self._evaluator.scorer.log_probs(params, ids, segments) / math.log(2)
+        scored = [(tokenizer.tokens[x], own) for x, own in zip(ids, bits.tolist(), strict=True)]
+        lines = [scored[start:stop] for start, stop in segments if ids[start] != tokenizer.eos]
         return Page(
             "tasks/language_model/report.html", {"lines": lines, "spaced": tokenizer.kind == "word"}
         )
