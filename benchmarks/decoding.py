@@ -22,7 +22,7 @@ import pyctcdecode
 
 import lm
 from benchmarks.common import result_of, seconds
-from lm.tasks.language_model.model import BEAM
+from lm.trained.language_model import BEAM
 
 ROUNDS, FEW = 3, 100
 GRID = {"alpha": (0.1, 0.2, 0.3, 0.5, 0.7), "beta": (-1, 0.5, 2), "unk_score_offset": (-10, -5, -2)}

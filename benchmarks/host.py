@@ -9,12 +9,11 @@ import sys
 
 import lm
 from benchmarks.common import seconds
+from lm.data.batches import HOST, Loader, feed
 from lm.data.corpus.prepare import prepare
-from lm.data.pipeline.dataset import HOST, Loader
-from lm.data.pipeline.feed import feed
 from lm.parallel.replicas import Replicas
 from lm.training.learner import Learner
-from lm.training.meter import bytes_exchanged
+from lm.training.reporting import bytes_exchanged
 from lm.training.schedule import learning_rate
 
 ROUNDS, STEPS = 5, 1170

@@ -15,11 +15,12 @@ import numpy as np
 
 import lm
 from lm.data.corpus.prepare import prepare
-from lm.inference.completion import keystrokes, words
+from lm.inference import complete
+from lm.inference.complete import of_all
 from lm.runs.folder import RunFolder
 
 K, TIMED_CHARACTERS, DISCOUNT = 3, 20_000, 0.75
-TOKEN = re.compile(rf"{words.WORD.pattern}|\S|\n")
+TOKEN = re.compile(rf"{complete.WORD.pattern}|\S|\n")
 
 
 class Trigram:
@@ -35,7 +36,7 @@ class Trigram:
         tokens = TOKEN.findall(f"\n\n{text}")
         self.tokens = sorted(set(tokens))
         self.index = {token: i for i, token in enumerate(self.tokens)}
-        self.is_word = np.array([bool(words.WORD.match(x)) for x in self.tokens])
+        self.is_word = np.array([bool(complete.WORD.match(x)) for x in self.tokens])
         ids, size = np.array([self.index[x] for x in tokens]), len(self.tokens) + 1
         triples = np.unique((ids[:-2] * size + ids[1:-1]) * size + ids[2:], return_counts=True)
         pairs = np.unique(triples[0] % size**2, return_counts=True)
@@ -43,7 +44,7 @@ class Trigram:
         self.unigram = np.bincount(pairs[0] % size, minlength=size - 1) / len(pairs[0])
 
     def search(self, _context, line, end, k, _blocked):
-        start = words.unfinished(text := line[max(0, end - 200) : end])
+        start = complete.unfinished(text := line[max(0, end - 200) : end])
         u, v = (
             self.index.get(x, self.size - 1)
             for x in TOKEN.findall(f"\n\n{text.removesuffix(start)}")[-2:]
@@ -67,7 +68,7 @@ def milliseconds(model, lines):
     """Of each call that the typist of `keystrokes` causes."""
     times = []
     for line in lines:
-        for match in words.WORD.finditer(line):
+        for match in complete.WORD.finditer(line):
             for end in range(*match.span()):
                 start = time.perf_counter()
                 found = model.complete(line[:end], K)
@@ -84,7 +85,7 @@ def main(run, trigram=None):
     if trigram:
         whole = prepare(folder.config)  # A run keeps only the start of the training text.
         model = Trigram(whole.tokenizer.decode(whole.ids("train").tolist()))
-        print("A word trigram:", keystrokes.of_all(model, test.split("\n"), K, 1))
+        print("A word trigram:", of_all(model, test.split("\n"), K, 1))
         return
     for int8 in (False, True):
         model = lm.load(Path(run, "export"), int8=int8)

@@ -10,12 +10,11 @@ import psutil
 from benchmarks.common import config_of, peak_gib
 from benchmarks.turns import TURN_SECONDS, serve
 from lm.data.corpus.prepare import prepare
-from lm.framework import tf
-from lm.model.initial import initial_params
-from lm.model.spec import model_spec
+from lm.evaluation.perplexity import Evaluator, split_text
+from lm.model.spec import initial_params, model_spec
 from lm.parallel.start import start
-from lm.tasks.language_model.evaluator import Evaluator, split_text
 from lm.training.learner import Learner
+from lm.util.framework import tf
 
 
 def train(config, corpus, replicas):

@@ -163,8 +163,8 @@ def compete(mode, config, batches, device):
 
 def main(mode, name, *flags):
     from lm.data.corpus.prepare import (
-        prepare,
-    )  # A machine that runs the StableHLO race may lack its needs.
+        prepare,  # A machine that runs the StableHLO race may lack its needs.
+    )
 
     config = config_of(name, flags)
     corpus = prepare(config)

@@ -9,7 +9,7 @@ import numpy as np
 
 import lm
 from benchmarks.common import seconds
-from lm.inference.segments import segments_of
+from lm.evaluation.segments import segments_of
 from lm.runs.folder import RunFolder
 
 model, corpus = lm.load(sys.argv[1]), RunFolder(sys.argv[1]).corpus

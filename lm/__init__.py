@@ -2,10 +2,10 @@
 
 from lm.api import load, load_config, train
 from lm.config import Config
-from lm.errors import UserError
-from lm.inference.completion.words import Completion
-from lm.tasks.classifier.model import Classifier, Prediction
-from lm.tasks.language_model.model import LanguageModel, LineScore, TokenScore
+from lm.inference.complete import Completion
+from lm.trained.classifier import Classifier, Prediction
+from lm.trained.language_model import LanguageModel, LineScore, TokenScore
+from lm.util.errors import UserError
 
 __all__ = [
     "Classifier",

@@ -6,9 +6,9 @@ from typing import Any, Literal, cast
 
 from lm.config import Config
 from lm.config.overrides import flatten
-from lm.tasks.arguments import checked
-from lm.tasks.classifier.model import Classifier
-from lm.tasks.language_model.model import LanguageModel
+from lm.trained.arguments import checked
+from lm.trained.classifier import Classifier
+from lm.trained.language_model import LanguageModel
 
 
 @checked
@@ -43,8 +43,7 @@ def train(
     Ctrl-C or another signal to stop, it saves, and then lets the signal act.
     """
     from lm import resolve
-    from lm.training.options import Options
-    from lm.training.stopping import Stopper
+    from lm.training.options import Options, Stopper
 
     config = config if isinstance(config, Config) else load_config(config)
     stopper = Stopper(config.max_minutes)

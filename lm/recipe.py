@@ -13,14 +13,14 @@ Speeds here are nominal, so that a command always gives the same recipe on one k
 import math
 from typing import Any, NamedTuple
 
-from lm import places
 from lm.config import Config, effects, merge
 from lm.config.overrides import override
-from lm.console import say
 from lm.data.corpus.store import Corpus
-from lm.errors import UserError
 from lm.parallel import devices
 from lm.parallel.devices import Hardware
+from lm.util.console import say
+from lm.util.errors import UserError
+from lm.util.machine import has_fast_bfloat16
 
 Settings = dict[str, Any]
 WIDTHS = (128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048)
@@ -70,7 +70,7 @@ def speed_of(hardware: Hardware) -> Speed:
         flops = {7: 3e13, 8: 7e13, 9: 2e14, 12: 1e14}.get(capability[0], 4e12)
         return Speed(dtype, flops * replicas, 5e-7 / replicas, devices.FEWEST_GPU_ROWS * replicas)
     scale = (hardware.cores / 2) ** 0.6
-    if places.has_fast_bfloat16():
+    if has_fast_bfloat16():
         return Speed("mixed_bfloat16", 4.3e11 * scale, 4e-6 / scale, replicas)
     return Speed("float32", 2.5e11 * scale, 4e-6 / scale, replicas)
 

@@ -13,31 +13,28 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from lm import packages, urls
 from lm.config import Config, files, merge
 from lm.config.merge import Changes
 from lm.config.overrides import FIELDS, flatten, override, with_users_parts, without_secrets
 from lm.config.settings import SETTINGS, SLOTS
-from lm.console import note, say
 from lm.data.corpus.reuse import RULES
 from lm.data.corpus.store import GIVEN, Corpus
-from lm.data.text import coverage
-from lm.data.text.tokenizer import Tokenizer
-from lm.errors import Damaged, UserError
+from lm.data.text.tokenizer import Tokenizer, warn_if_unknown
 from lm.openseq2seq import config as old_config
 from lm.openseq2seq import processed as old_processed
 from lm.openseq2seq import run as old_run
 from lm.parallel import launch
-from lm.recipe import Recipe
 from lm.runs.exported import ExportFolder, ModelFolder, model_folder
 from lm.runs.folder import RunFolder
-from lm.setting import In
 from lm.tasks import task_of
-from lm.tasks.classifier.model import Classifier
-from lm.tasks.language_model.model import LanguageModel
-from lm.tasks.opened import OpenModel
-from lm.training.options import Options
-from lm.training.stopping import Stopper
+from lm.trained.base import OpenModel
+from lm.trained.classifier import Classifier
+from lm.trained.language_model import LanguageModel
+from lm.training.options import Options, Stopper
+from lm.util import machine, urls
+from lm.util.console import note, say
+from lm.util.errors import Damaged, UserError
+from lm.util.setting import In
 
 MODELS: dict[str, type[OpenModel[Any]]] = {
     "language_model": LanguageModel,
@@ -80,7 +77,7 @@ def training_config(
     file: str | Path | None, changes: Changes, mode: str, trust_code: bool = False
 ) -> Config:
     """Without a file, the settings are those of the run in logdir, or else are to be derived."""
-    packages.check_only_one()
+    machine.check_only_one()
     if file:
         return _from_file(file, changes, mode)[0]
     return _based(changes, trust_code)
@@ -243,7 +240,9 @@ def corpus_for(
 ) -> tuple[Config, Corpus]:
     """Prepare the corpus. The config comes back with nothing left to derive, and with `load_model` as a
     local folder in our own format."""
-    packages.require_tensorflow("Preparing and training")
+    machine.require_tensorflow("Preparing and training")
+    from lm.recipe import Recipe
+
     if config.derive:
         config = _based(merge.given_in(config), trust_code, bool(texts))
     if config.derive and (fixed := task_of(config).fixed_recipe):
@@ -288,7 +287,7 @@ def corpus_for(
         corpus.inherit(source.tokenizer, source.seen_once)
     counts = {split: np.bincount(corpus.ids(split)) for split in corpus.sizes if split != "train"}
     for split, seen in ({"train": corpus.counts} | counts).items():
-        if coverage.warn_if_unknown(corpus.tokenizer, seen, f"the {split} split"):
+        if warn_if_unknown(corpus.tokenizer, seen, f"the {split} split"):
             break
     return config, corpus
 
@@ -340,7 +339,7 @@ def opened(
     file: str | Path | None, changes: Changes, mode: str, trust_code: bool = False
 ) -> OpenModel[Any]:
     """The model in logdir, with its own config under the file's and the flags' settings for using it."""
-    packages.check_only_one()
+    machine.check_only_one()
     given, in_file = _from_file(file, changes, mode) if file else (merge.top_level(changes), set())
     run = _model_folder(given.logdir or "", given)
     config = merge.for_use(run.config, given, in_file)
@@ -358,7 +357,7 @@ def opened(
         )
     config = override(config, {k: v for k, v in changes.items() if k in FIELDS or not file})
     if not run.is_export:
-        packages.require_tensorflow(f"{run.path} is a run folder. Its checkpoints")
+        machine.require_tensorflow(f"{run.path} is a run folder. Its checkpoints")
     refusal = None
     try:
         own = [*given.users_parts.values(), *changes.values()]

@@ -18,12 +18,12 @@ os.environ.setdefault(
 )
 
 from lm import cli
-from lm.framework import tf
 from lm.kernels import builds
 from lm.kernels.native import Library
 from lm.runs.report import Page
-from lm.tasks.language_model.training import NextToken
+from lm.tasks.language_model.training import LanguageModelTraining
 from lm.training.learner import Learner
+from lm.util.framework import tf
 from tests.support import CLASSIFIER, TINY, last_wins, write_corpus, write_labelled
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -43,7 +43,7 @@ def _reports_show_no_text(request, monkeypatch):
     """Scoring it is another model to compile, for each run."""
     if not request.node.get_closest_marker("with_report"):
         page = Page("tasks/language_model/report.html", {"lines": [], "spaced": True})
-        monkeypatch.setattr(NextToken, "for_the_report", lambda *_: page)
+        monkeypatch.setattr(LanguageModelTraining, "for_the_report", lambda *_: page)
 
 
 @pytest.fixture(autouse=True)

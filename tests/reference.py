@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lm.framework import tf
 from lm.model.spec import model_spec
+from lm.util.framework import tf
 
 VOCABULARY = 57
 

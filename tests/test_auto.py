@@ -17,9 +17,9 @@ from lm import resolve
 from lm.config import effects
 from lm.config.overrides import override
 from lm.data.corpus.store import Size
-from lm.data.pipeline.windows import Windows
+from lm.data.pipeline import Windows
 from lm.recipe import Recipe
-from lm.training import timing
+from lm.training import planning
 from tests.support import assert_identical, metrics, serve
 
 SMALL = ["--device=cpu", "--model.layers=24", "--model.embedding_size=16", "--dtype=float32"]
@@ -113,8 +113,8 @@ def test_fine_tuning_is_gentler_and_drops_more_the_more_often_it_reads():
 
 
 def test_one_command_trains_keeps_its_best_resumes_and_can_be_repeated(home, command, monkeypatch):
-    monkeypatch.setattr(timing, "step_seconds", lambda *_: 1.0)
-    monkeypatch.setattr(timing, "validation_seconds", lambda *_: 0.0)
+    monkeypatch.setattr(planning, "step_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(planning, "validation_seconds", lambda *_: 0.0)
     flags = ["--data_root=my text.txt", "--train_minutes=1", "--save_checkpoint_steps=20", *SMALL]
     done, run = command(*flags), Path("runs/my-text")
     assert "The recipe" in done.err and "no effect" not in done.err
@@ -124,7 +124,7 @@ def test_one_command_trains_keeps_its_best_resumes_and_can_be_repeated(home, com
         and lm.load(run).config.tokenizer.kind == "sentencepiece"
     )
 
-    monkeypatch.setattr(timing, "step_seconds", lambda *_: 1 / 0)  # No speed is measured again.
+    monkeypatch.setattr(planning, "step_seconds", lambda *_: 1 / 0)  # No speed is measured again.
     monkeypatch.setattr("lm.parallel.devices.own_cores", lambda: 64)
     cut = shutil.copytree(run, "runs/my-text-2")
     for path in sorted(Path(cut).glob("checkpoints/step-*"))[1:]:

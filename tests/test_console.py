@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from lm import console
+from lm.util import console
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ import zipfile
 import pytest
 
 import lm
-from lm import cores, packages, places
+from lm import places
 from lm.data.corpus import sources
 from lm.data.corpus.prepare import prepare
 from lm.kernels import builds
 from lm.parallel import slurm
+from lm.util import machine
 from tests.corpus.test_sources import tarred
 from tests.support import ROOT, execute
 
@@ -34,13 +35,13 @@ def test_an_archive_is_unpacked_without_tarfiles_filter_and_stays_in_its_folder(
 def test_cores_are_shared_by_a_quota_and_by_the_hosts_ranks(tmp_path, monkeypatch):
     masks = {0: set(range(16))}
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: masks.get(pid, set(range(16))))
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
-    assert cores.own_cores() == 16
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    assert machine.own_cores() == 16
     monkeypatch.setenv("HOROVOD_LOCAL_SIZE", "4")
-    assert cores.own_cores() == 4
+    assert machine.own_cores() == 4
     masks[0] = {0, 1, 2, 3}  # The launcher has bound each rank to its own.
-    assert cores.own_cores() == 4
+    assert machine.own_cores() == 4
     (tmp_path / "pod/job").mkdir(parents=True)
     for name, text in {
         "own": "0::/pod/job",
@@ -48,12 +49,12 @@ def test_cores_are_shared_by_a_quota_and_by_the_hosts_ranks(tmp_path, monkeypatc
         "pod/job/cpu.max": "max 100000",
     }.items():
         (tmp_path / name).write_text(text)
-    assert cores.own_cores() == 2
+    assert machine.own_cores() == 2
     (tmp_path / "cpu,cpuacct").mkdir()
     (tmp_path / "own").write_text("3:cpuset:/\n2:cpu,cpuacct:/elsewhere\n")
     for name, text in {"quota": "150000", "period": "100000"}.items():
         (tmp_path / f"cpu,cpuacct/cpu.cfs_{name}_us").write_text(text)
-    assert cores.own_cores() == 1
+    assert machine.own_cores() == 1
 
 
 def test_an_export_runs_on_as_many_threads_as_it_has_cores(spoken_run, monkeypatch):
@@ -68,7 +69,7 @@ def test_an_export_runs_on_as_many_threads_as_it_has_cores(spoken_run, monkeypat
 
 def test_slurm_may_lay_tasks_out_unevenly(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "1,3(x2),1")
-    assert (tasks := cores.slurm_tasks_by_node()) == [1, 3, 3, 1]
+    assert (tasks := machine.slurm_tasks_by_node()) == [1, 3, 3, 1]
     assert list(slurm.layout(tasks, 2, 1).values()) == [1, 3, 1, 2]
     assert list(slurm.layout(tasks, 3, 0).values()) == [0, 1, 3, 4]
 
@@ -85,7 +86,7 @@ def test_kernels_of_another_system_or_that_do_not_load_are_not_used(tmp_path, mo
 def test_both_packages_in_one_environment_are_refused(tmp_path, monkeypatch, command):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "lstm_lm_runtime-0.3.0.dist-info").mkdir()
-    packages.check_only_one()
+    machine.check_only_one()
     (tmp_path / "lstm_lm-0.3.0.dist-info").mkdir()
     assert "pip uninstall lstm-lm lstm-lm-runtime" in command("--version", code=2).err
     with pytest.raises(lm.UserError, match="overwrite each other"):

@@ -11,15 +11,15 @@ from benchmarks.common import config_of
 from benchmarks.stablehlo import bundle
 from lm.config.overrides import override
 from lm.data.corpus.prepare import prepare
-from lm.framework import exact_float32, tf
 from lm.kernels.plan import plan_for
 from lm.model.network import Network, zero_state
 from lm.parallel.replicas import Replicas
 from lm.runs.folder import RunFolder
-from lm.tensors import compiled, map_leaves
 from lm.training.learner import Learner
 from lm.training.state import Controls
 from lm.training.step import TrainStep
+from lm.util.framework import exact_float32, tf
+from lm.util.tensors import compiled, map_leaves
 from tests.oracle.builder import BatchBuilder
 
 GPU = "/GPU:0"

@@ -10,9 +10,8 @@ import jax.extend
 import numpy as np
 
 from benchmarks.stablehlo.bundle import EVALUATION_WINDOW, for_the_loop, leaves, step_name, widest
-from lm.inference.segments import inputs_for, segments_of
-from lm.model.initial import initial_params
-from lm.model.spec import SPELLING
+from lm.evaluation.segments import inputs_for, segments_of
+from lm.model.spec import SPELLING, initial_params
 from lm.runs.checkpoints import as_model
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch may share the GPU.

@@ -12,11 +12,10 @@ import jax
 
 from benchmarks.stablehlo.bundle import Bundle
 from benchmarks.stablehlo.on_jax import OnJax
-from lm.json_lines import to_json
 from lm.runs import metrics
 from lm.runs.checkpoints import Checkpoint
-from lm.training.progress import Progress
-from lm.training.schedule import learning_rate
+from lm.storage import to_json
+from lm.training.schedule import Progress, learning_rate
 
 
 def train(bundle, minutes):

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lm import console, packages
 from lm.cli import arguments
-from lm.errors import EXIT_PEER_LOST, EXIT_USER_ERROR, PeerLost, UserError
 from lm.storage import explain
+from lm.util import console, machine
+from lm.util.errors import EXIT_PEER_LOST, EXIT_USER_ERROR, PeerLost, UserError
 
 __all__ = ["main"]
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        packages.check_only_one()
+        machine.check_only_one()
         if asked := {"-h", "--help", "--version"} & set(argv):
             from lm.cli.help import help_text, version
 

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, ValidationErr
 from pydantic.fields import FieldInfo
 
 from lm.config.overrides import FIELDS, may_be_a_parts, unknown_key
-from lm.errors import UserError
 from lm.openseq2seq.keys import TOP_LEVEL
-from lm.setting import Group, In, Is, Setting, Unless, walk
+from lm.util.errors import UserError
+from lm.util.setting import Group, In, Is, Setting, Unless, walk
 
 Mode = Literal[
     "prepare", "train", "train_eval", "eval", "infer", "score", "rescore", "complete", "export"

@@ -19,8 +19,9 @@ import tempfile
 from pathlib import Path
 
 from lm import places
-from lm.console import say, warn
-from lm.errors import EXIT_USER_ERROR, UserError
+from lm.util.console import say, warn
+from lm.util.errors import EXIT_USER_ERROR, UserError
+from lm.util.machine import cpu_instructions, system
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -185,7 +186,7 @@ def build_wheel(cache: Path, gpu: str) -> Path:
     mpi = shutil.which("mpicxx")
     tensorflow = importlib.metadata.version("tensorflow")
     # Its build takes these instructions if this CPU has them.
-    machine = places.system(), sorted(places.cpu_instructions() & {"avx", "fma", "f16c"})
+    machine = system(), sorted(cpu_instructions() & {"avx", "fma", "f16c"})
     recipe = repr(
         (EDITS, tensorflow, sysconfig.get_config_var("SOABI"), mpi, nccl and (nccl, cuda), machine)
     )

@@ -8,14 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lm.console import say, warn
-from lm.errors import EXIT_USER_ERROR, UserError
-from lm.framework import cause_of, tf, use_up_notices
 from lm.kernels import builds
 from lm.kernels.check import IN_16_BITS, Trial, difference_from_step
 from lm.kernels.native import Library, NativeLSTM
-from lm.parts.cells.lstm import LSTM
+from lm.model.cells import LSTM
 from lm.storage import explain
+from lm.util.console import say, warn
+from lm.util.errors import EXIT_USER_ERROR, UserError
+from lm.util.framework import cause_of, tf, use_up_notices
 
 
 def _check(library: Library) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.cli.arguments import last_of_each
-from lm.errors import EXIT_USER_ERROR, UserError
+from lm.util.errors import EXIT_USER_ERROR, UserError
 
 ROWS_A_REPLICA, STEPS = 4, 10
 TOLERANCES = {"float32": 1e-3, "mixed": 1e-2, "mixed_bfloat16": 1e-2}

@@ -19,8 +19,9 @@ from pathlib import Path
 from lm import places
 from lm.config import Config
 from lm.config.settings import named
-from lm.setting import Is
 from lm.storage import atomic_file, digest
+from lm.util.machine import cpu_instructions
+from lm.util.setting import Is
 
 MOST_BYTES = 128 << 20
 """Past this, the archives that were used least lately are removed."""
@@ -31,7 +32,7 @@ FLAGS = "TF_XLA_FLAGS"
 
 def _archive(config: Config, tensorflow: Path) -> Path:
     """TensorFlow knows an entry by its computation alone, and not by what it was compiled for."""
-    machine = [sorted(places.cpu_instructions()), len(os.sched_getaffinity(0))]
+    machine = [sorted(cpu_instructions()), len(os.sched_getaffinity(0))]
     settings = {k: v for k, v in os.environ.items() if k.startswith(("XLA_", "TF_XLA_", "TF_NUM_"))}
     job = config.model_dump(exclude=set(named(Is.UNCOMPILED)))
     name = digest([machine, settings, tensorflow, tensorflow.stat().st_mtime_ns, job])

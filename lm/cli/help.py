@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, get_args, get_origin
 
-from lm import packages
 from lm.cli.arguments import FLAGS, pairs_of, parse
 from lm.config.settings import SETTINGS, SLOTS
-from lm.parts.slots import Slot
 from lm.places import SHIPPED_CONFIGS
-from lm.setting import In, Is, Setting
+from lm.util import machine
+from lm.util.setting import In, Is, Setting
+from lm.util.slots import Slot
 
 PAGE_START = """# Settings
 
@@ -24,7 +24,7 @@ This page is generated: `python -m lm.cli.help > docs/settings.md`.
 
 
 def version() -> str:
-    full = packages.installed("tensorflow")
+    full = machine.installed("tensorflow")
     names = ("lstm-lm", "tensorflow") if full else ("lstm-lm-runtime", "onnxruntime")
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
 

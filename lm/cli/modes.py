@@ -13,17 +13,16 @@ from lm.cli.arguments import Flags
 from lm.cli.notes import say_what_is_idle
 from lm.config import Config, files
 from lm.config.settings import SETTINGS
-from lm.console import say
-from lm.errors import EXIT_STOPPED, UserError
 from lm.inference import inputs
-from lm.inference.completion.blocking import read_block_list
-from lm.json_lines import to_json
+from lm.inference.complete import read_block_list
 from lm.openseq2seq import run as old_run
-from lm.setting import In
-from lm.tasks.language_model.model import LanguageModel
-from lm.tasks.opened import OpenModel
-from lm.training.options import Options
-from lm.training.stopping import Stopper
+from lm.storage import to_json
+from lm.trained.base import OpenModel
+from lm.trained.language_model import LanguageModel
+from lm.training.options import Options, Stopper
+from lm.util.console import say
+from lm.util.errors import EXIT_STOPPED, UserError
+from lm.util.setting import In
 
 
 def _result(result: dict[str, Any]) -> None:
@@ -36,14 +35,14 @@ def _benchmark(flags: Flags, config: Config) -> None:
     if untimed >= flags.bench_steps:
         raise UserError("--bench_start must be below --bench_steps, or no step is timed.")
     config, corpus = resolve.corpus_for(config, trust_code=flags.trust_code)
-    from lm.training.benchmark import benchmark
+    from lm.training.job import benchmark
 
     _result(benchmark(config, corpus, flags.bench_steps, untimed))
 
 
 def _plan(flags: Flags, config: Config) -> None:
     config, corpus = resolve.corpus_for(config, trust_code=flags.trust_code)
-    from lm.training.forecast import forecast
+    from lm.training.planning import forecast
 
     _result(forecast(config, corpus, flags.action == "train_eval" or config.always_validate))
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from lm.cli.arguments import FLAGS, Flags
 from lm.config import Config, effects
 from lm.config.settings import SETTINGS, named
-from lm.console import note
-from lm.setting import In, Is, Unless
+from lm.util.console import note
+from lm.util.setting import In, Is, Unless
 
 
 def _notes(flags: Flags, settings: list[str], config: Config) -> Iterator[str]:

@@ -11,9 +11,9 @@ from lm.cli.arguments import Flags
 from lm.config import Config
 from lm.data.corpus import store
 from lm.data.corpus.store import Corpus
-from lm.errors import UserError
 from lm.runs import exported, folder
 from lm.storage import atomic_file
+from lm.util.errors import UserError
 
 IDS_AT_ONCE = 1 << 20
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from lm.config import Config
 from lm.config.overrides import flatten
 from lm.config.settings import SETTINGS
-from lm.setting import In
+from lm.util.setting import In
 
 
 def not_default(config: Config) -> list[str]:

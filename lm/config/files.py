@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from lm.config.overrides import explain, without_secrets
 from lm.config.settings import Config
-from lm.errors import UserError
-from lm.parts.slots import failure_in
 from lm.places import SHIPPED_CONFIGS
+from lm.util.errors import UserError
+from lm.util.slots import failure_in
 
 
 def find(name: str | Path) -> Path:

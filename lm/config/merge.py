@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from lm.config.data import FORMER_SPLITS
 from lm.config.effects import is_of_task
 from lm.config.overrides import flatten, override
 from lm.config.settings import Config, named, settings_of
-from lm.config.text import FORMER_SPLITS
-from lm.parts.cells import CELL
-from lm.setting import In, Is
+from lm.model.cells import CELL
+from lm.util.setting import In, Is
 
 Changes = Mapping[str, Any]
 LENGTHS = {"max_steps", "num_epochs", "train_minutes"}

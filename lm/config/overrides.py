@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from lm.config.settings import SETTINGS, SLOTS, Config, named
-from lm.errors import UserError
-from lm.parts.slots import GroupWithParts, Slot
-from lm.setting import Is, OneOf
-from lm.urls import hidden
+from lm.util.errors import UserError
+from lm.util.setting import Is, OneOf
+from lm.util.slots import GroupWithParts, Slot
+from lm.util.urls import hidden
 
 FIELDS = {name: each.field for name, each in SETTINGS.items()}
 

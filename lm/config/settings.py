@@ -15,23 +15,22 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from lm.config.classifier import FOR_CLASSES, Classification
-from lm.config.network import DropoutRates, Model
-from lm.config.text import FOR_TOKENS, FROM_FILES, OF_FILES, Data, Tokenization
+from lm.config.data import FOR_CLASSES, FROM_FILES, OF_FILES, Classification, Data, Tokenization
 from lm.config.training import (
     ON_GPUS,
     SCALED,
     WITHOUT_HOROVOD,
     Averaging,
+    ClusterSettings,
     LossScale,
-    Optimizer,
-    Processes,
-    Rates,
+    OptimizerSettings,
     Scale,
+    ScheduleSettings,
 )
 from lm.config.using import Complete, Eval, Export, Generate, Score
-from lm.parts.slots import Slot
-from lm.setting import Fraction, Group, In, Is, Needs, OneOf, Setting, walk, when
+from lm.model.spec import DropoutRates, Model
+from lm.util.setting import FOR_TOKENS, Fraction, Group, In, Is, Needs, OneOf, Setting, walk, when
+from lm.util.slots import Slot
 
 Location = Annotated[
     str,
@@ -170,11 +169,11 @@ class Config(Group):
     ] = Model()
     classifier: Annotated[Classification, Is.EXPORTED, FOR_CLASSES] = Classification()
     dropout: DropoutRates = DropoutRates()
-    optimizer: Optimizer = Optimizer()
-    schedule: Rates = Rates()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
     averaging: Averaging = Averaging()
     loss_scale: LossScale = LossScale()
-    cluster: Annotated[Processes, Is.FOR_USE] = Processes()
+    cluster: Annotated[ClusterSettings, Is.FOR_USE] = ClusterSettings()
     eval: Annotated[Eval, In.EVAL, Is.FOR_USE, FOR_TOKENS] = Eval()
     generate: Annotated[Generate, In.INFER, Is.FOR_USE | Is.EXPORTED, FOR_TOKENS] = Generate()
     score: Annotated[Score, In.RESCORE, Is.FOR_USE | Is.EXPORTED | Is.OWN, FOR_TOKENS] = Score()

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lm.parts.optimizers import RULE
-from lm.parts.schedules import SCHEDULE
-from lm.parts.slots import GroupWithParts, with_parts
-from lm.setting import Group, In, Is, Needs, Rate, Regex, when
+from lm.optim.optimizers import OPTIMIZER
+from lm.optim.schedules import SCHEDULE
+from lm.util.setting import Group, In, Is, Needs, Rate, Regex, when
+from lm.util.slots import GroupWithParts, with_parts
 
 MAX_LOSS_SCALE = 2.0**24
 Scale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE)]
@@ -35,10 +35,10 @@ class Larc(Group):
 
 
 @with_parts
-class Optimizer(GroupWithParts):
-    slots = (RULE,)
+class OptimizerSettings(GroupWithParts):
+    slots = (OPTIMIZER,)
 
-    kind: Annotated[str, RULE, Is.FIXED | Is.COMMON] = "adam"
+    kind: Annotated[str, OPTIMIZER, Is.FIXED | Is.COMMON] = "adam"
     """The update rule; muon takes the recurrent layers' matrices and leaves the rest to Adam"""
     learning_rate: Annotated[NonNegativeFloat, Is.COMMON] = 1e-3
     """The rate at the schedule's peak"""
@@ -57,12 +57,14 @@ class Optimizer(GroupWithParts):
     @property
     def decay(self) -> float:
         return (
-            RULE.of(self).default_weight_decay if self.weight_decay is None else self.weight_decay
+            OPTIMIZER.of(self).default_weight_decay
+            if self.weight_decay is None
+            else self.weight_decay
         )
 
 
 @with_parts
-class Rates(GroupWithParts):
+class ScheduleSettings(GroupWithParts):
     slots = (SCHEDULE,)
 
     kind: Annotated[str, SCHEDULE, Is.COMMON] = "constant"
@@ -115,7 +117,7 @@ class LossScale(Group):
     """Stop after this many skipped steps in a row"""
 
 
-class Processes(Group):
+class ClusterSettings(Group):
     timeout: Annotated[PositiveFloat, In.STEPS | In.EVAL, Is.LOCAL] = 600.0
     """Seconds that a process waits for the others before it exits"""
     commit_steps: Annotated[PositiveInt, In.TRAINING, when("use_horovod")] = 100

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from lm.setting import Group, In, Is, Needs, Rate, Unless, when
+from lm.util.setting import Group, In, Is, Needs, Rate, Unless, when
 
 MOST_SUGGESTIONS = 100
 Suggestions = Annotated[int, Field(ge=1, le=MOST_SUGGESTIONS)]

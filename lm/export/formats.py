@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from lm.export import litert, saved_model, stock_keras
 from lm.export.source import Agreement, Source, writing_no_text
-from lm.framework import quiet
 from lm.inference.checkpoint_engine import CheckpointEngine
+from lm.util.framework import quiet
 
 
 class Format(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.export.source import Agreement, Source, by_name
-from lm.framework import quiet, tf
+from lm.util.framework import quiet, tf
 
 
 def _with_tied_tables_once(content: bytes) -> bytes:

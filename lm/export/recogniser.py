@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lm.data.corpus import reading
 from lm.data.text.pieces import NOT_SERVED, SPACE_MARK
 from lm.data.text.tokenizer import EOS, UNK, Tokenizer
-from lm.errors import UserError
+from lm.util.errors import UserError
 
 SYMBOL = re.compile(r"<[a-z/_]+>|#[0-9]+")
 """Such as <blk>, <sos/eos> and #0, which stand for no text."""

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from lm.evaluation.segments import cut
 from lm.export.source import Agreement, Source
-from lm.inference.engine import Engine
+from lm.inference.engines import Engine
 from lm.inference.onnx_engine import session
-from lm.inference.segments import cut
 
 OFFLINE = """
 offline (int64[N, L] x, int64[N] x_lens) => (float[N] nll) {

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lm.data.text.tokenizer import Floats
 from lm.export.recogniser import TokenMap
-from lm.framework import quiet, tf
 from lm.inference.checkpoint_engine import CheckpointEngine, Evaluated
-from lm.inference.engine import Floats
-from lm.tensors import Params, Tensor
+from lm.util.framework import quiet, tf
+from lm.util.tensors import Params, Tensor
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 OPSET = 17

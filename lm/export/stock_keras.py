@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from lm.data.text.tokenizer import Floats
 from lm.export.source import Agreement, Source, writing_no_text
 from lm.inference.checkpoint_engine import CheckpointEngine
-from lm.inference.engine import Floats
+from lm.model.cells import GRU, LSTM
+from lm.model.heads import AdaptiveSoftmax, FullSoftmax, SampledSoftmax
 from lm.model.spec import INPUT_TABLE, PROJECTION, Layer
-from lm.parts.cells.gru import GRU
-from lm.parts.cells.lstm import LSTM
-from lm.parts.heads.adaptive import AdaptiveSoftmax
-from lm.parts.heads.full import FullSoftmax
-from lm.parts.heads.sampled import SampledSoftmax
 
 
 def obstacle(engine: CheckpointEngine) -> str:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from lm.console import say
-from lm.errors import UserError
 from lm.runs.exported import MANIFEST, NAMES, README, SWAP
 from lm.storage import PARTIAL, write_text
+from lm.util.console import say
+from lm.util.errors import UserError
 
 DRAFT = ".export-draft-"
 

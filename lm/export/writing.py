@@ -7,23 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from lm import packages
 from lm.config import Config
-from lm.console import note, say, warn
 from lm.data.corpus.store import COUNTS
-from lm.data.text import coverage
-from lm.errors import UserError
+from lm.data.text.tokenizer import warn_if_unknown
 from lm.export import card, privacy, recogniser
 from lm.export.formats import FORMATS
 from lm.export.source import Source
 from lm.export.swap import replacing
-from lm.framework import cause_of, tf
 from lm.inference.checkpoint_engine import CheckpointEngine
-from lm.inference.rescoring import stored
+from lm.inference.rescore import save_tuned, tuned_for_export
 from lm.runs import exported
 from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder, Stored
 from lm.storage import sha256, write_text
+from lm.util import machine
+from lm.util.console import note, say, warn
+from lm.util.errors import UserError
+from lm.util.framework import cause_of, tf
 
 CHECK_ROWS, CHECK_STEPS = 8, 128
 TOLERANCE = 1e-3
@@ -40,8 +40,8 @@ def _chosen(config: Config, engine: CheckpointEngine) -> list[str]:
         problem = ""
         if reason := FORMATS[name].obstacle(engine):
             problem = f"{name} {reason}"
-        elif not packages.installed(*FORMATS[name].modules):
-            problem = packages.advice(name, FORMATS[name].extra)
+        elif not machine.installed(*FORMATS[name].modules):
+            problem = machine.advice(name, FORMATS[name].extra)
         elif FORMATS[name].needs_tokens and not settings.tokens:
             problem = f"{name} needs --export.tokens, the recogniser's tokens.txt"
         elif FORMATS[name].is_one_buffer and weight_bytes > MAX_SINGLE_FILE:
@@ -93,7 +93,7 @@ def _check_ids(origin: ModelFolder, engine: CheckpointEngine) -> NDArray[np.int3
     if isinstance(origin, RunFolder):
         ids[1:] = np.resize(origin.corpus.ids("valid"), ids.T.shape).T[1:]
         what = "the text that checks the export"
-        coverage.warn_if_unknown(origin.tokenizer, np.bincount(ids.ravel()), what)
+        warn_if_unknown(origin.tokenizer, np.bincount(ids.ravel()), what)
         return ids
     random, state = np.random.default_rng(0), np.zeros((CHECK_ROWS, engine.state_size), np.float32)
     logits = np.log1p(np.tile(cast(NDArray[np.int64], origin.counts), (CHECK_ROWS, 1)))
@@ -126,8 +126,8 @@ def export(
     def add_tuned_weights(work: Path) -> None:
         earlier = folder / COUNTS
         is_same_text = not earlier.exists() or sha256(earlier) == sha256(work / COUNTS)
-        if tuned := stored.for_an_export(origin.path, folder, saved, is_same_text):
-            stored.save(work, tuned, is_export=True)
+        if tuned := tuned_for_export(origin.path, folder, saved, is_same_text):
+            save_tuned(work, tuned, is_export=True)
 
     def finish(work: Path) -> list[str]:
         model = exported.fingerprint(config, tokenizer, source.weights)

@@ -1,18 +1,27 @@
 """A checkpoint's weights, run by TensorFlow on a CPU or a GPU. Exports are written from this."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm.data.text.tokenizer import Ids, Tokenizer
-from lm.framework import exact_float32, forgetting_gradients, tf
-from lm.inference.engine import Floats
-from lm.model.network import token_by_token
-from lm.model.spec import ModelSpec
-from lm.tensors import Params, Tensor
+from lm.config import Config
+from lm.data.text.tokenizer import UNK, Floats, Ids, Tokenizer
+from lm.evaluation.perplexity import LONG_WINDOW, Scorer, Window
+from lm.evaluation.segments import Segments
+from lm.inference.engines import PrefixTree, Scores, StepOutput, shared_fraction
+from lm.kernels.softmax import FEW_TOKENS
+from lm.model.network import join_state, split_state, token_by_token
+from lm.model.spec import ModelSpec, model_spec
+from lm.tasks.classifier import pooling
+from lm.tasks.classifier.examples import encode_document
+from lm.tasks.classifier.pooling import classifier_spec, framed
+from lm.tasks.classifier.training import TextReader
+from lm.util.framework import exact_float32, forgetting_gradients, tf
+from lm.util.tensors import Params, Tensor, compiled
 
 
 class Evaluated(NamedTuple):
@@ -81,3 +90,192 @@ class CheckpointEngine(ABC):
         with tf.device(self.device), exact_float32():
             log_probs, after = self._step(tf.constant(ids, tf.int64), tf.constant(state))
         return log_probs.numpy(), after.numpy()
+
+
+# A language model's checkpoint, in use.
+
+
+LINES_AT_ONCE = 64
+WORTH_SHARING = 0.3
+"""With fewer of the tokens in shared beginnings, whole windows are faster than a tree."""
+MOST_LOGITS = 1 << 22
+
+
+class NextTokenEngine(CheckpointEngine):
+    writes_text = True
+
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, weights: Mapping[str, Any], device: str
+    ) -> None:
+        self.spec = model_spec(config.model, len(tokenizer))
+        super().__init__(self.spec, tokenizer, weights, device)
+        self.state_size, self.reads_lines_alone = self.spec.state_size, config.data.sentences
+        self._scorer = Scorer(config, self.spec, tokenizer.eos, device)
+        self._next_state = self._traced(lambda *x: self.decode(self.params, *x)[1])
+        self._details = compiled(self._details_of)
+
+    def decode(self, params: Params, ids: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.network.forward(params, ids, split_state(self.spec, state))
+        return self.spec.log_probs(params, output.hidden), join_state(output.state)
+
+    def read(self, ids: Ids, state: Floats) -> Floats:
+        """Whole windows go as they do in scoring, and the rest one by one, without the softmax."""
+        column, whole = ids.astype(np.int64)[:, None], len(ids) - len(ids) % LONG_WINDOW
+        with tf.device(self.device), exact_float32():
+            parts = split_state(self.spec, tf.constant(state))
+            for window in column[:whole].reshape(-1, LONG_WINDOW, 1):
+                parts = self._scorer.forward(self.params, tf.constant(window), parts).state
+            flat = join_state(parts)
+            for one in column[whole:]:
+                flat = self._next_state(tf.constant(one), flat)
+        return flat.numpy()
+
+    def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
+        if not detailed and len(segments) > 1 and shared_fraction(ids, segments) > WORTH_SHARING:
+            rows = max(1, MOST_LOGITS // len(self.tokenizer))
+            return PrefixTree(self._read_some, self.state_size, self.tokenizer, rows, 1).score(
+                ids, segments, False
+            )
+        return self._in_windows(ids, segments, detailed)
+
+    @cached_property
+    def _picked(self) -> Any:
+        def picked(ids: Tensor, state: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+            log_probs, after = self.decode(self.params, ids, state)
+            return tf.gather_nd(log_probs, places), after
+
+        return self._traced(picked, tf.TensorSpec([None, 2], tf.int64))
+
+    def _read_some(self, ids: Ids, state: Floats, rows: Ids, targets: Ids) -> StepOutput:
+        """Only the wanted log-probabilities leave the device."""
+        with tf.device(self.device), exact_float32():
+            log_probs, after = self._picked(ids, state, np.stack([rows, targets], 1))
+        return log_probs.numpy(), None, after.numpy()
+
+    def _in_windows(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
+        predictions = np.full((len(ids), 2), np.nan, np.float32)
+        observers = [functools.partial(self._note_predictions, predictions)] if detailed else []
+        with tf.device(self.device):
+            log_probs = self._scorer.log_probs(self.params, ids, segments, observers)
+        return Scores(log_probs, predictions if detailed else None)
+
+    def _details_of(self, params: Params, hidden: Tensor) -> Tensor:
+        log_probs = self.spec.log_probs(params, hidden)
+        terms = tf.stack(
+            [-log_probs, tf.zeros_like(log_probs) + self.tokenizer.ends_a_word.astype(np.float32)],
+            2,
+        )
+        return tf.reduce_sum(tf.exp(log_probs)[..., None] * terms, 1)
+
+    def _note_predictions(self, predictions: Floats, window: Window) -> None:
+        positions = window.positions.ravel()
+        real, hidden = (
+            np.flatnonzero(positions >= 0),
+            tf.reshape(window.hidden, [len(positions), -1]),
+        )
+        for start in range(0, len(real), FEW_TOKENS):
+            some = real[np.minimum(np.arange(start, start + FEW_TOKENS), len(real) - 1)]
+            predictions[positions[some]] = self._details(
+                self.params, tf.gather(hidden, some)
+            ).numpy()
+
+    def evaluated(self, ids: Ids) -> Evaluated:
+        starts = np.arange(0, ids.size, len(ids))
+        scores = self._in_windows(
+            ids.T.ravel(), np.stack([starts + 1, starts + len(ids)], 1), False
+        )
+        log_probs = scores.log_probs.reshape(ids.T.shape).T[1:].ravel()
+        times, rows = np.indices(ids[1:].shape).reshape(2, -1)
+        return Evaluated(
+            (times, rows, ids[1:].ravel()), log_probs, np.full_like(log_probs, 1 / len(times))
+        )
+
+    def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
+        ids = np.array([tokenizer.eos, *tokenizer.encode(line), tokenizer.eos])
+        log_probs = self.along(ids[:-1])[np.arange(len(ids) - 1), ids[1:]].astype(float)
+        return {
+            "ids": ids[1:-1].tolist(),
+            "log_prob": round(log_probs.sum(), 4),
+            "token_log_probs": log_probs.round(4).tolist(),
+        }
+
+    def words_seen(self) -> list[str]:
+        return self.tokenizer.word_list.split()
+
+    def recited(self, lines: Mapping[int, str]) -> list[int]:
+        """A line is recited if, after its first half, each of its other tokens is the likeliest."""
+        texts = {number: self.tokenizer.encode(line) for number, line in lines.items()}
+        order = sorted((x for x in texts if len(texts[x]) > 1), key=lambda x: len(texts[x]))
+        recited = []
+        for first in range(0, len(order), LINES_AT_ONCE):
+            going = np.array(order[first : first + LINES_AT_ONCE])
+            ids, state = (
+                np.full(len(going), self.tokenizer.eos),
+                np.zeros((len(going), self.state_size), np.float32),
+            )
+            for time in range(len(texts[going[-1]])):
+                log_probs, state = self.step(ids, state)
+                ids, lengths = np.array([(texts[x][time], len(texts[x])) for x in going]).T
+                guessed = (log_probs.argmax(1) == ids) & (ids != self.tokenizer.index[UNK])
+                holds, ends = guessed | (time < (lengths + 1) // 2), lengths == time + 1
+                recited += going[holds & ends].tolist()
+                going, ids, state = (x[holds & ~ends] for x in (going, ids, state))
+                if not len(going):
+                    break
+        return sorted(recited)
+
+
+# A classifier's checkpoint, in use.
+
+
+CHECKED_LENGTHS = 8
+
+
+class ClassEngine(CheckpointEngine):
+    exported_settings = ("data.text_field",)
+
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        classes: int,
+        weights: Mapping[str, Any],
+        device: str,
+    ) -> None:
+        self.spec = spec = classifier_spec(config, len(tokenizer), classes)
+        super().__init__(spec, tokenizer, weights, device)
+        self._sizes = [spec.state_size, 1, spec.width, spec.width]
+        """The layers' state; the number of tokens read; the sum and the max of the top layer's outputs."""
+        self.state_size = sum(self._sizes)
+        self._reader = TextReader(config, spec, tokenizer.eos, device)
+
+    def decode(self, params: Params, ids: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The `[B, classes]` log-probabilities are of the texts that end with `ids`."""
+        layers, count, total, peak = tf.split(state, self._sizes, 1)
+        x, after = self.network.layers(params, ids, split_state(self.spec, layers))
+        before_any = (1 - tf.minimum(count, 1.0)) * pooling.BELOW_ALL
+        pools, count = pooling.Pools(x, total + x, tf.maximum(peak + before_any, x)), count + 1
+        log_probs = pooling.log_probs(params, pooling.summary(self.spec, pools, count))
+        return log_probs, tf.concat([join_state(after), count, pools.total, pools.peak], 1)
+
+    def classify(self, texts: Sequence[Ids]) -> Floats:
+        with tf.device(self.device):
+            return self._reader.log_probs(self.params, texts)
+
+    def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
+        ids = encode_document(line, tokenizer)
+        log_probs = self.along(framed(ids, tokenizer.eos))[-1].astype(float)
+        return {"ids": ids[:-1].tolist(), "log_probs": log_probs.round(4).tolist()}
+
+    def evaluated(self, ids: Ids) -> Evaluated:
+        """Each class counts by the checkpoint's own belief in it."""
+        ends = np.linspace(1, len(ids) - 2, CHECKED_LENGTHS).astype(np.int64)
+        log_probs = self.classify([row[1 : end + 1] for end in ends for row in ids.T])
+        turns, rows, classes = np.indices((len(ends), ids.shape[1], self.spec.classes)).reshape(
+            3, -1
+        )
+        return Evaluated(
+            (ends[turns], rows, classes),
+            log_probs.ravel(),
+            (np.exp(log_probs).ravel() / len(log_probs)).astype(np.float32),
+        )

@@ -1,26 +1,299 @@
-"""Prefix beam search over a CTC model's output (Hannun et al. 2014), with the language model at each
-word's end. Several utterances are searched side by side, and each step of the model serves all their beams.
-"""
+"""Decoding a CTC model's output with the language model."""
 
 import functools
+import itertools
 import math
 import operator
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.errors import UserError
-from lm.inference.alphabet import Alphabet, spelt
-from lm.inference.frames import Frames, probabilities
-from lm.inference.look_ahead import MOST_LETTERS, LookAhead
-from lm.inference.rescoring.choice import Features, Weights
-from lm.inference.rescoring.lists import Hypothesis
-from lm.inference.side_by_side import side_by_side
-from lm.inference.word_by_word import History, Request, WordByWord, unrolled
+from lm.data.text.pieces import SPACE_MARK
+from lm.data.text.tokenizer import UNK, Tokenizer
+from lm.inference.engines import side_by_side
+from lm.inference.fusion import History, Request, WordByWord, unrolled
+from lm.inference.nbest import Hypothesis, has_no_spaces
+from lm.inference.rescore import Features, RescoringWeights
+from lm.util.errors import UserError
+
+# A CTC model's labels, as each toolkit writes them, in the one form that the search reads.
+
+
+Labels = Sequence[str] | Mapping[str, int] | Mapping[int, str]
+
+BLANK = re.compile(r"|<(pad|blank|blk|eps)>|\[(pad|blank)\]", re.IGNORECASE)
+SILENT = re.compile(
+    rf"{BLANK.pattern}|<(unk|/?s|[bes]os|sos/eos|mask)>|\[(unk|cls|sep|mask|unused\d+)\]"
+    r"|\u2581?\u2047\u2581?|#\d+",
+    re.IGNORECASE,
+)
+"""The labels that stand for no text. `#0` is one of icefall's disambiguation symbols."""
+SPACE = re.compile(r"[\s|\u2581]|<space>|<0x(0[9A-D]|20)>", re.IGNORECASE)
+BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+CONTINUATION = re.compile(r"##.*[^#].*")
+"""WordPiece marks the pieces that do not begin a word."""
+OTHER_MARK = re.compile(r"<.+>|\[.+\]|[^@]@@$|^##.*\w|[\s\u2581\ud800-\udfff]")
+
+
+class Alphabet:
+    """In the search, 0 is the blank and 1 the end of a word, however many labels there are for each."""
+
+    def __init__(self, labels: Labels, columns: int | None, blank: int | str | None = None) -> None:
+        """`columns` is the width of the model's output, if there is any output."""
+        names = _listed(labels)
+        names = [""] if columns is None else _of_each_column(names, columns, blank)
+        self._silent = [i for i, x in enumerate(names) if SILENT.fullmatch(x)]
+        self._spaces = [i for i, x in enumerate(names) if SPACE.fullmatch(x)]
+        self._others = sorted(set(range(len(names))) - {*self._silent, *self._spaces})
+        others = [names[i] for i in self._others]
+        _refuse_byte_level(others)
+        begins, texts = _without_marks(others)
+        self.letters = [text for text, x in zip(texts, others, strict=True) if not BYTE.match(x)]
+        self.gap = " "
+        if not self._spaces and not any(begins):
+            if has_no_spaces(self.letters):
+                self.gap = ""
+                begins = [not "\udc80" <= x <= "\udcbf" for x in texts]  # Not within a character.
+            elif doubtful := [x for x in self.letters if len(x) > 1 or x == "_"]:
+                raise UserError(
+                    f"No label shows where a word ends, so {doubtful[0]!r} is not understood. Write "
+                    f'" " for the label between words, or {SPACE_MARK} before each piece that begins one.'
+                )
+        self.texts = ["", "", *texts]
+        self.ends_a_word = [False, True, *begins]
+
+    def merged(self, probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+        """From `[frames, columns]` to `[frames, texts]`."""
+        sums = [probabilities[:, group].sum(1) for group in (self._silent, self._spaces)]
+        return np.column_stack([*sums, probabilities[:, self._others]])
+
+
+def spelt(texts: str) -> str:
+    """Some of `Alphabet.texts` in a row, with their bytes made into characters."""
+    return texts.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _listed(labels: object) -> list[str]:
+    if isinstance(labels, Mapping):
+        by_id = {i: x for x, i in labels.items() if isinstance(i, int | np.integer)} or labels
+        labels = [by_id.get(i) for i in range(len(labels))]
+    if isinstance(labels, np.ndarray):
+        labels = labels.tolist()
+    if not (isinstance(labels, Sequence) and labels and all(isinstance(x, str) for x in labels)):
+        raise UserError(
+            "labels must be a list of strings, one for each column of log_probs, or a dict of "
+            "them and their ids, which run from 0 without a gap."
+        )
+    return list(labels)
+
+
+def _of_each_column(labels: list[str], columns: int, blank: object) -> list[str]:
+    """With "" for the blank."""
+    if all(map(SILENT.fullmatch, labels[columns:])):  # A tokenizer adds these to the model's own.
+        labels = labels[:columns]
+    if columns - len(labels) not in (0, 1):
+        raise UserError(
+            f"An utterance's log_probs must be [frames, {len(labels)}], with one more column if the "
+            f"labels lack the blank, and have {columns} columns."
+        )
+    is_listed = columns == len(labels)
+    if blank is None:
+        column = _usual_blank(labels, is_listed)
+    elif isinstance(blank, str) and is_listed and blank in labels:
+        column = labels.index(blank)
+    elif isinstance(blank, int | np.integer) and -columns <= int(blank) < columns:
+        column = int(blank) % columns
+    else:
+        raise UserError(
+            f"blank must be a column from 0 to {columns - 1}, or its label if every column has one, "
+            f"and is {blank!r}."
+        )
+    return [*labels[:column], "", *labels[column + is_listed :]]
+
+
+def _usual_blank(labels: list[str], is_listed: bool) -> int:
+    named = [i for i, x in enumerate(labels) if BLANK.fullmatch(x)]
+    if not is_listed and named:
+        raise UserError(
+            f"log_probs has one column more than the labels, though {labels[named[0]]!r} would be "
+            "the blank. Add the missing label, or give the blank's column as blank=, -1 for the last."
+        )
+    if not is_listed:
+        return len(labels)  # As in NeMo.
+    if named:
+        return named[0]
+    if "_" in labels:
+        return labels.index("_")  # As in pyctcdecode.
+    raise UserError("No label is known as the blank. Give its column or its label as blank=.")
+
+
+def _without_marks(labels: list[str]) -> tuple[list[bool], list[str]]:
+    """Whether each label begins a word, and its text. A byte beyond ASCII is a lone surrogate."""
+    marks_starts = any(x.startswith((SPACE_MARK, " ")) for x in labels)
+    is_wordpiece = not marks_starts and any(map(CONTINUATION.fullmatch, labels))
+    begins, texts = [], []
+    for label in labels:
+        if byte := BYTE.fullmatch(label):
+            begins.append(False)
+            texts.append(bytes.fromhex(byte[1]).decode(errors="surrogateescape"))
+            continue
+        text = re.sub("^##(?=.)" if is_wordpiece else f"^[ {SPACE_MARK}]", "", label)
+        if OTHER_MARK.search(text):
+            raise UserError(
+                f'The label {label!r} has a mark that is not understood. In labels, write "<unk>" '
+                f'for one that stands for no text, " " for one between words, and {SPACE_MARK} before '
+                "each piece that begins a word."
+            )
+        begins.append(text == label if is_wordpiece else text != label)
+        texts.append(text)
+    return begins, texts
+
+
+def _refuse_byte_level(labels: list[str]) -> None:
+    """Byte-level BPE writes bytes as Latin letters from U+0100 on: GPT-2's space is U+0120, and
+    icefall uses more of them than any language, with no other letter beyond ASCII."""
+    letters = {x for label in labels for x in label if x.isalpha() and not x.isascii()}
+    like_icefall = len(letters) > 64 and all("\u0100" <= x <= "\u01a6" for x in letters)
+    like_gpt2 = {"\u0100", "\u0120", "\u00c3"} <= letters and max(letters) <= "\u0143"
+    if like_icefall or like_gpt2:
+        example = next(x for x in labels if letters.intersection(x))
+        raise UserError(
+            f"Labels such as {example!r} are byte-level BPE's, which is not understood. Rescore "
+            "this recogniser's lists instead."
+        )
+
+
+# A CTC model's output, however it is scaled, rounded or padded, as probabilities.
+
+
+Frames = NDArray[Any]
+"""`[frames, columns]`, in the precision that it came in."""
+SLACK = 0.01
+"""How far outside 0 to 1 low precision may leave a probability."""
+FORM = "log_probs must be an array of [frames, labels] numbers, or a list of such arrays"
+
+
+def utterances_of(log_probs: Any, lengths: Any) -> tuple[list[Frames], bool]:
+    """Each utterance, cut to its length, and whether `log_probs` was a single one."""
+    dimensions = getattr(log_probs, "ndim", 0)
+    if not (dimensions or isinstance(log_probs, Sequence)):
+        raise UserError(f"{FORM}, and is of type {type(log_probs).__name__}.")
+    is_one = dimensions == 2 or (
+        len(log_probs) > 0 and _numbers(next(iter(log_probs)), FORM).ndim < 2
+    )
+    utterances = [_numbers(x, FORM) for x in ([log_probs] if is_one else log_probs)]
+    for each in utterances:
+        if each.ndim != 2 or each.shape[1] != utterances[0].shape[1]:
+            raise UserError(f"{FORM} with the same labels. One has the shape {list(each.shape)}.")
+    if lengths is None:
+        return utterances, is_one
+    form = f"lengths must be a whole number of frames for each of the {len(utterances)} utterances"
+    counts = np.atleast_1d(_numbers(lengths, form))
+    # Some toolkits' lengths are shares of the longest, so 1.0 cannot be taken for one frame.
+    if counts.shape != (len(utterances),) or (counts.size and counts.dtype.kind not in "iu"):
+        raise UserError(f"{form}, and is {list(counts.shape)} of {counts.dtype}.")
+    for each, count in zip(utterances, counts, strict=True):
+        if not 0 <= count <= len(each):
+            raise UserError(
+                f"lengths has {count} for an utterance of {len(each)} frames. Count the frames of "
+                "the recogniser's output, and not those of its input."
+            )
+    return [each[:count] for each, count in zip(utterances, counts, strict=True)], is_one
+
+
+def _numbers(values: Any, form: str) -> NDArray[Any]:
+    if hasattr(values, "detach"):  # NumPy cannot read PyTorch's bfloat16, gradients or GPU memory.
+        values = (values.double() if values.is_floating_point() else values).detach().cpu()
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{form}: {error}") from error
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise UserError(f"{form}, and holds values of type {array.dtype}.")
+    return array
+
+
+def probabilities(frames: Frames) -> NDArray[np.float64]:
+    """Without padding: the frames that have one value in every column."""
+    x = np.asarray(frames, np.float64)
+    peaks = x.max(1)
+    if not (peaks < np.inf).all():
+        raise UserError(
+            "log_probs has a frame with NaN or infinity. If that is padding, give lengths=."
+        )
+    x = x[peaks > x.min(1)]
+    if x.min(initial=0) < -SLACK or x.max(initial=0) > 1 + SLACK:
+        x -= x.max(1, keepdims=True)
+        np.exp(x, out=x)
+    else:
+        np.maximum(x, 0, out=x)
+        # Rounding at most doubles a value.
+        if not ((sums := x.sum(1)) <= 2).all() or not sums.all():
+            raise UserError(
+                "log_probs lie between 0 and 1, as probabilities do, but a frame's sum is far from "
+                "1. Give the recogniser's logits, or their softmax over the labels."
+            )
+    x /= x.sum(1, keepdims=True)
+    return x
+
+
+# A guess at what an unfinished word will cost, from the frequencies of the tokens that could spell it.
+#
+# A search that charged for a word only at its end would keep the beams that put off ending one.
+
+
+LONGEST = 30
+MOST_LETTERS = 4 * LONGEST
+"""Those of a word after these change no guess."""
+
+
+class Guess(NamedTuple):
+    rarity: float
+    """Minus the log-probability of all its tokens but the last, by frequency."""
+    last: str
+    """What there is of the last."""
+    breaks: int
+
+
+class LookAhead:
+    def __init__(self, tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> None:
+        self._kind, sums = tokenizer.kind, Counter[str]()
+        seen = [1] * len(tokenizer) if counts is None else counts.tolist()
+        for token, count in zip(tokenizer.tokens, seen, strict=True):
+            for start in itertools.accumulate(token.lower()[:LONGEST]) if count else ():
+                sums[start] += count
+        total = math.log(sum(seen))
+        self._rarities = {start: total - math.log(count) for start, count in sums.items()}
+        self._of_unknown = self._rarities.get(UNK, total) if self._kind == "word" else total
+        self._start = Guess(0.0, SPACE_MARK * bool(tokenizer.begins_word.any()), 0)
+        self._guess = functools.lru_cache(1 << 17)(self._with_last_letter)
+
+    def _with_last_letter(self, letters: str) -> Guess:
+        """Each token is taken to be as long as it can."""
+        if not letters:
+            return self._start
+        rarity, last, breaks = self._guess(letters[:-1])
+        if last + letters[-1] in self._rarities:
+            return Guess(rarity, last + letters[-1], breaks)
+        if self._kind == "word":
+            return Guess(0.0, UNK + UNK, 2)
+        return Guess(rarity + self._rarities.get(last, self._of_unknown), letters[-1], breaks + 1)
+
+    def __call__(self, letters: str) -> tuple[float, float]:
+        """The word's rarity, and how likely it is to be an unseen one."""
+        rarity, last, breaks = self._guess(letters.lower()[:MOST_LETTERS])
+        doubt = 0 if self._kind == "char" else min(1, breaks / 2)
+        return rarity + self._rarities.get(last, self._of_unknown), doubt
+
+
+# Prefix beam search over a CTC model's output (Hannun et al. 2014), with the language model at each
+# word's end. Several utterances are searched side by side, and each step of the model serves all their beams.
+
 
 MARGIN = 5.0
 """Once a search has outgrown its beam, it also drops what is this many nats behind the best. On
@@ -50,7 +323,7 @@ Beams = dict[Prefix, tuple[float, float, float]]
 
 class Ending(NamedTuple):
     acoustic_score: float
-    terms: Weights
+    terms: RescoringWeights
 
 
 Endings = dict[str, Ending]
@@ -62,7 +335,7 @@ class Decoder:
     alphabet: Alphabet
     words: WordByWord
     look_ahead: LookAhead
-    weights: Weights
+    weights: RescoringWeights
     beam: int
 
     def __call__(self, utterances: Iterable[Frames]) -> list[Endings]:
@@ -78,7 +351,9 @@ class Decoder:
         if not letters:
             return 0.0
         rarity, doubt = self.look_ahead(spelt(letters))
-        return self.weights.total(Weights(-CONTEXT_LEAVES * rarity, 1, -doubt, 0, 0, rarity))
+        return self.weights.total(
+            RescoringWeights(-CONTEXT_LEAVES * rarity, 1, -doubt, 0, 0, rarity)
+        )
 
     def _following(
         self, beams: Beams, labels: list[tuple[int, float]], floor: float
@@ -168,10 +443,11 @@ class Decoder:
 
     def tuned(
         self, utterances: Sequence[Frames], references: Sequence[str], fixed: Collection[str]
-    ) -> Weights:
+    ) -> RescoringWeights:
         """Decode, tune on all the texts found so far, and decode again: other weights find other texts.
         Gives those whose own search made the fewest errors."""
-        from lm.inference.rescoring import error_rates, tuning
+        from lm.inference.nbest import errors_of
+        from lm.inference.rescore import tune_weights
 
         is_a_list = isinstance(references, Collection) and not isinstance(
             references, str | Mapping | Set
@@ -188,14 +464,14 @@ class Decoder:
         weights, found, tried = (
             self.weights,
             [Endings() for _ in utterances],
-            dict[Weights, float](),
+            dict[RescoringWeights, float](),
         )
         while True:
             results = replace(self, weights=weights)(utterances)
             for so_far, new in zip(found, results, strict=True):
                 so_far.update(new)
             lists = {str(n): [Hypothesis(text, 0) for text in each] for n, each in enumerate(found)}
-            errors = error_rates.errors_of(lists, dict(zip(lists, references, strict=True)))
+            errors = errors_of(lists, dict(zip(lists, references, strict=True)))
             errors.check_hope("the references")
             chosen = [
                 list(so_far).index(next(iter(new)))
@@ -204,7 +480,7 @@ class Decoder:
             tried[weights] = errors.rate(errors.groups.starts + chosen)
             acoustic, terms = zip(*(x for each in found for x in each.values()), strict=True)
             features = Features(np.array(acoustic), np.array(terms, np.float64), errors.groups)
-            weights = tuning.tuned(
+            weights = tune_weights(
                 features, errors.counts, min(tried, key=tried.__getitem__), fixed
             )
             if weights in tried or len(tried) == TUNING_ROUNDS:

@@ -1,16 +1,17 @@
 """An exported step, run by ONNX Runtime on the CPU."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
-from lm.cores import own_cores
-from lm.data.text.tokenizer import Ids, Tokenizer
-from lm.inference import prefixes
-from lm.inference.engine import Floats, Scores
-from lm.inference.segments import Segments
+from lm.data.text.tokenizer import Floats, Ids, Tokenizer
+from lm.evaluation.segments import Segments
+from lm.inference.engines import PrefixTree, Scores, StepOutput
+from lm.tasks.classifier.pooling import framed
+from lm.util.machine import own_cores
 
 ERRORS_ONLY = 3
 ROWS_A_THREAD = 32
@@ -56,7 +57,7 @@ class OnnxEngine:
         return state
 
     def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
-        def read(ids: Ids, state: Floats, rows: Ids, targets: Ids) -> prefixes.Read:
+        def read(ids: Ids, state: Floats, rows: Ids, targets: Ids) -> StepOutput:
             log_probs, after = self._run(ids, state)
             if not detailed:
                 return log_probs[rows, targets], None, after
@@ -65,5 +66,34 @@ class OnnxEngine:
             return log_probs[rows, targets], np.stack(both, 1)[rows], after
 
         rows = max(ROWS_A_THREAD, CACHED_LOGITS // len(self._tokenizer))
-        tree = prefixes.Tree(read, self.state_size, self._tokenizer, rows, self._cores)
+        tree = PrefixTree(read, self.state_size, self._tokenizer, rows, self._cores)
         return tree.score(ids, segments, detailed)
+
+
+# A classifier's export, run a token at a time.
+
+
+TEXTS_AT_ONCE = 128
+
+
+class OnnxClassifier:
+    def __init__(self, path: Path, tokenizer: Tokenizer) -> None:
+        self._engine, self._eos = OnnxEngine(path, tokenizer), tokenizer.eos
+
+    def _side_by_side(self, texts: list[Ids]) -> list[Floats]:
+        """`texts` are in order of length. Each leaves the batch at its end."""
+        state = np.zeros((len(texts), self._engine.state_size), np.float32)
+        results: list[Floats] = []
+        for time in range(len(texts[-1])):
+            going = texts[len(results) :]
+            log_probs, state = self._engine.step(np.array([x[time] for x in going]), state)
+            ended = sum(len(text) == time + 1 for text in going)
+            results, state = [*results, *log_probs[:ended]], state[ended:]
+        return results
+
+    def classify(self, texts: Sequence[Ids]) -> Floats:
+        order, results = np.argsort(list(map(len, texts))), []
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            some = order[start : start + TEXTS_AT_ONCE]
+            results += self._side_by_side([framed(texts[i], self._eos) for i in some])
+        return np.array(results)[np.argsort(order)]

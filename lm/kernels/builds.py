@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm import places
-from lm.errors import UserError
-from lm.framework import tf
+from lm.util.errors import UserError
+from lm.util.framework import tf
+from lm.util.machine import cpu_instructions, system
 
 SOURCES = Path(__file__).with_name("cpp")
 OPTIONS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden"]
@@ -45,12 +46,12 @@ VARIANTS = [
 
 
 def runnable() -> list[Variant]:
-    return [each for each in VARIANTS if each.needs <= places.cpu_instructions()]
+    return [each for each in VARIANTS if each.needs <= cpu_instructions()]
 
 
 def path_of(variant: Variant) -> Path:
     """New sources, another TensorFlow or another system need a new build."""
-    recipe = repr((variant.options, OPTIONS, tf.__version__, places.system())).encode()
+    recipe = repr((variant.options, OPTIONS, tf.__version__, system())).encode()
     sources = b"".join(each.read_bytes() for each in sorted(SOURCES.iterdir()))
     name = f"{variant.name}-{hashlib.sha256(recipe + sources).hexdigest()[:16]}.so"
     return places.cache_folder() / "kernels" / name

@@ -1,11 +1,61 @@
-"""A layer on a GPU. cuDNN has no XLA kernel, so this call stays outside XLA."""
+"""A recurrent layer in cuDNN."""
 
-from lm.data.pipeline.batch import Lines
-from lm.framework import tf
-from lm.kernels.cudnn_packing import Packing
-from lm.model.network import Masks
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lm.kernels.check import shaped_like
+from lm.model.cells import GRU, LSTM, Cell
+from lm.model.network import Lines, Masks
 from lm.model.spec import Layer
-from lm.tensors import Activations, LayerState, Params, Tensor, dense, f32, stage
+from lm.util.framework import tf
+from lm.util.tensors import Activations, LayerState, Params, Tensor, dense, f32, jit_remat
+
+# The cells that cuDNN runs, and their weights in its layout.
+#
+# cuDNN takes one flat vector: matrices as `[outputs, inputs]`, then a bias for the input's product and
+# one for the recurrent product.
+
+
+@dataclass(frozen=True)
+class Packing:
+    mode: str
+    """TensorFlow's `rnn_mode`."""
+    parts: Callable[[Params], list[Tensor]]
+    """In cuDNN's order, and in our orientation."""
+    projection: str | None = None
+    """The name of the matrix that projects the cell's output."""
+
+
+def _lstm(p: Params) -> list[Tensor]:
+    return [p["kernel"], p["recurrent"], tf.zeros_like(p["bias"]), p["bias"]]
+
+
+def _projected_lstm(p: Params) -> list[Tensor]:
+    """See `Cudnn._with_projection`."""
+    kernel, recurrent = (
+        tf.concat([p["kernel"], p["recurrent"]], 0),
+        p["projection"] @ p["recurrent"],
+    )
+    return _lstm(Params({"kernel": kernel, "recurrent": recurrent, "bias": p["bias"]}))
+
+
+def _gru(p: Params) -> list[Tensor]:
+    none = tf.zeros_like(p["candidate_bias"])
+    return [p["kernel"], p["recurrent"], p["bias"], none, none, p["candidate_bias"]]
+
+
+def packing_for(cell: Cell) -> Packing | None:
+    """By the cell's weights alone. Whether cuDNN also has its equations is for `check` to say."""
+    if shaped_like(cell, GRU):
+        return Packing("gru", _gru)
+    if not shaped_like(cell, LSTM):
+        return None
+    projects = getattr(cell, "recurrent_projection", None)
+    return Packing("lstm", _projected_lstm, "projection") if projects else Packing("lstm", _lstm)
+
+
+# A layer on a GPU. cuDNN has no XLA kernel, so this call stays outside XLA.
+
 
 ADVICE = (
     "Check that the driver and cuDNN suit this GPU and TensorFlow (the `cuda` extra installs a "
@@ -21,7 +71,7 @@ def precision(dtype: tf.DType) -> tf.DType:
 class Cudnn:
     def __init__(self, packing: Packing, for_gradient: bool) -> None:
         self.packing, self.for_gradient = packing, for_gradient
-        self._pack, self._project = stage(self._packed), stage(dense)
+        self._pack, self._project = jit_remat(self._packed), jit_remat(dense)
 
     def _packed(self, p: Params, dtype: tf.DType) -> Tensor:
         parts = [tf.reshape(tf.transpose(part), [-1]) for part in self.packing.parts(p)]

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm.cores import own_cores
-from lm.framework import tf
 from lm.kernels.builds import Variant, loaded
+from lm.model.heads import Cluster, HeadResult, Tokens, bias_of
 from lm.model.network import Masks
 from lm.model.spec import Layer
-from lm.parts.heads.full import HeadResult, Tokens, bias_of
-from lm.parts.heads.layout import Cluster
-from lm.tensors import Activations, F, LayerState, Params, Tensor, f32
+from lm.util.framework import tf
+from lm.util.machine import own_cores
+from lm.util.tensors import Activations, F, LayerState, Params, Tensor, f32
 
 WORK_A_THREAD = 1 << 19
 """Multiplications between two meetings of the threads. With fewer, another thread does not pay."""

@@ -9,25 +9,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from lm import places
 from lm.config import Config
-from lm.console import note
-from lm.errors import UserError
-from lm.framework import cause_of, tf, use_up_notices
-from lm.kernels import builds, check, cudnn, probes
-from lm.kernels.cudnn_packing import packing_for
-from lm.kernels.exact import ByTheEquations, ExactLogProbs, RunningSoftmax
-from lm.kernels.fused import FusedLSTM
-from lm.kernels.halves import InHalves
+from lm.kernels import builds, check, cudnn
+from lm.kernels.check import check_normalised
+from lm.kernels.cpu import FusedLSTM, InHalves
+from lm.kernels.cudnn import packing_for
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax, cpu_threads
 from lm.kernels.scan import Scan, check_step
-from lm.kernels.softmax import ByAutodiff, InTensorFlow
+from lm.kernels.softmax import (
+    ByAutodiff,
+    ByTheEquations,
+    ExactLogProbs,
+    InTensorFlow,
+    RunningSoftmax,
+)
+from lm.model.cells import LSTM, Cell
+from lm.model.heads import Chosen, FullSoftmax, HeadResult, SoftmaxKernel, Tokens
 from lm.model.network import Recurrence
 from lm.model.spec import ModelSpec
-from lm.parts.cells.base import Cell
-from lm.parts.cells.lstm import LSTM
-from lm.parts.heads.full import Chosen, FullSoftmax, HeadResult, SoftmaxKernel, Tokens
-from lm.tensors import Params, Tensor, barrier
+from lm.util.console import note
+from lm.util.errors import UserError
+from lm.util.framework import cause_of, tf, use_up_notices
+from lm.util.machine import has_fast_bfloat16
+from lm.util.tensors import Params, Tensor, barrier
 
 Purpose = Literal["train", "adapt", "score"]
 """To adapt is to take gradients in float32 without dropout, as dynamic evaluation does."""
@@ -112,7 +116,7 @@ def _head(
             )
         note(f"{name}.log_probs is no plain softmax, so it is compiled as it is, which is slower.")
     if spec.softmaxes:
-        probes.check_normalised(spec)
+        check_normalised(spec)
     return ByAutodiff(spec), ByTheEquations(spec)
 
 
@@ -157,7 +161,7 @@ def _on_a_cpu(
     config: Config, spec: ModelSpec, purpose: Purpose, trial: check.Trial, dtype: tf.DType
 ) -> Plan:
     cell, notes, library = spec.cell, [], None
-    if dtype == tf.bfloat16 and not places.has_fast_bfloat16():
+    if dtype == tf.bfloat16 and not has_fast_bfloat16():
         notes.append(LACKS_BFLOAT16)
     if purpose == "train" and dtype != tf.float16 and config.use_cpp_kernels:
         if variant := builds.built():

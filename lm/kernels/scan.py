@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lm.errors import UserError
-from lm.framework import tf
+from lm.model.cells import Cell
 from lm.model.network import Masks
 from lm.model.spec import Layer, ModelSpec
-from lm.parts.cells.base import Cell
-from lm.parts.slots import failure_in
-from lm.tensors import (
+from lm.util.errors import UserError
+from lm.util.framework import tf
+from lm.util.slots import failure_in
+from lm.util.tensors import (
     Activations,
     LayerState,
     Params,

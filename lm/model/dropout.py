@@ -9,10 +9,9 @@ import math
 import zlib
 from typing import Any, NamedTuple
 
-from lm.config.network import DropoutRates
-from lm.framework import tf
-from lm.model.spec import Layer
-from lm.tensors import (
+from lm.model.spec import DropoutRates, Layer
+from lm.util.framework import tf
+from lm.util.tensors import (
     Activations,
     Params,
     Scalar,
@@ -21,8 +20,8 @@ from lm.tensors import (
     compiled,
     f32,
     hashed,
+    jit_remat,
     scrambled,
-    stage,
 )
 
 
@@ -96,12 +95,12 @@ def _mask_of_rows(
     return mask(key, place, rate, rows[:, None], numbered(time, 1, 1) * width, numbered(width))
 
 
-@stage
+@jit_remat
 def _drop(x: Activations, key: Any, rows: Any, place: str, rate: float, time: int) -> Activations:
     return x * tf.cast(_mask_of_rows(key, rows, place, rate, time, x.shape[2]), x.dtype)
 
 
-@stage
+@jit_remat
 def _drop_weights(matrix: Tensor, key: Any, place: str, rate: float) -> Tensor:
     return matrix * mask(key, place, rate, numbered(matrix.shape[0], 1), numbered(matrix.shape[1]))
 

@@ -4,14 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
-from lm.data.pipeline.batch import Lines
-from lm.framework import tf
 from lm.model.dropout import Dropout
-from lm.model.embedding import input_names, word_vectors
-from lm.model.spec import PROJECTION, Layer, ModelSpec
-from lm.tensors import (
+from lm.model.spec import INPUT_TABLE, PROJECTION, Layer, ModelSpec
+from lm.util.framework import tf
+from lm.util.tensors import (
     Activations,
     LayerState,
     Params,
@@ -21,10 +19,62 @@ from lm.tensors import (
     TokenIds,
     Vectors,
     dense,
+    f32,
+    jit_remat,
+    lookup,
     only,
-    stage,
     traced,
 )
+
+Array = TypeVar("Array")
+
+
+class Lines(NamedTuple, Generic[Array]):
+    """Where `data.sentences` resets the state. A *line* is the tokens of a window between two resets."""
+
+    keep: Array
+    """[T, B] 0 where the state is reset before the id is read, else 1."""
+    places: Array
+    """[T, B, 2] each token's position in its line, and that line's number. Row b begins with
+    line b."""
+    lengths: Array
+    """[lines]"""
+
+
+# From ids to word vectors.
+
+
+def input_names(spec: ModelSpec) -> list[str]:
+    """The weights that `word_vectors` reads."""
+    tied = [
+        name for cluster in spec.layout.clusters for name in (cluster.table, cluster.projection)
+    ]
+    return [name for name in tied if name in spec.params] if spec.settings.tied else [INPUT_TABLE]
+
+
+def word_vectors(spec: ModelSpec, params: Params, ids: Tensor) -> Tensor:
+    """`[..., embedding_size]` for `ids` of any shape."""
+    if not spec.settings.tied:
+        vectors = lookup(params[INPUT_TABLE], ids)
+    elif spec.layout.tail:
+        vectors = _adaptive(spec, params, ids)
+    else:
+        vectors = lookup(params[spec.layout.clusters[0].table], ids)
+    return vectors * spec.settings.input_scale
+
+
+def _adaptive(spec: ModelSpec, params: Params, ids: Tensor) -> Tensor:
+    """Adaptive inputs (Baevski and Auli 2019): a rarer word has a narrower vector, which is widened."""
+    parts = []
+    for cluster in spec.layout.clusters:
+        nearest = tf.minimum(tf.maximum(ids - cluster.start, 0), cluster.size - 1)
+        part = lookup(params[cluster.table], nearest)
+        part *= f32(tf.equal(nearest, ids - cluster.start))[..., None]
+        if cluster.projection in params:
+            part = dense(part, tf.transpose(params[cluster.projection]))
+        parts.append(part)
+    return sum(parts[1:], parts[0])
+
 
 NO_DROPOUT = Dropout()
 Boundary = Callable[[Params, Tensor], tuple[Params, Tensor]]
@@ -69,7 +119,7 @@ class Network:
         spec: ModelSpec,
         recurrence: Recurrence,
         dtype: tf.DType,
-        staged: Callable[[Any], Any] = stage,
+        staged: Callable[[Any], Any] = jit_remat,
     ) -> None:
         self.spec, self.recurrence, self.dtype = spec, recurrence, dtype
         self._embed, self._top = staged(self._embedded), staged(_above_the_layers)

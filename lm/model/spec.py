@@ -1,25 +1,100 @@
-"""A model's layers and weights, worked out once from its settings."""
+"""A model's settings, the layers and weights that follow from them, and the weights' first values."""
 
 import dataclasses
 import math
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from lm.config.network import Model
-from lm.errors import UserError
-from lm.parts.cells import CELL
-from lm.parts.cells.base import Cell
-from lm.parts.heads import HEAD
-from lm.parts.heads.adaptive import AdaptiveSoftmax
-from lm.parts.heads.base import Head
-from lm.parts.heads.layout import SCOPE, Cluster, Layout
-from lm.parts.weights import Filled, LogUnigram, Param, Uniform, matrix
-from lm.tensors import Params, Tensor, only
+from lm.model.cells import CELL, Cell
+from lm.model.heads import HEAD, SCOPE, AdaptiveSoftmax, Cluster, Head, Layout
+from lm.model.weights import Filled, HostParams, LogUnigram, Param, Uniform, matrix
+from lm.util.errors import UserError
+from lm.util.setting import FOR_TOKENS, MAX_VOCABULARY, NEW_WEIGHTS, Group, In, Is, Needs, Rate
+from lm.util.slots import GroupWithParts, with_parts
+from lm.util.tensors import Params, Tensor, only
+
+ONE_TABLE = Needs("model.softmax=full or sampled", lambda c: c.model.softmax != "adaptive")
+
+
+@with_parts
+class Model(GroupWithParts):
+    slots = (CELL, HEAD)
+
+    embedding_size: Annotated[PositiveInt, Is.NETWORK | Is.COMMON] = 256
+    """Width of the word vectors"""
+    layers: Annotated[tuple[PositiveInt, ...], Field(min_length=1), Is.NETWORK | Is.COMMON] = (512,)
+    """Units of each recurrent layer"""
+    cell: Annotated[str, CELL, Is.NETWORK | Is.COMMON] = "lstm"
+    """The recurrent cell; cuDNN runs lstm and gru"""
+    projection: Annotated[bool, FOR_TOKENS] = False
+    """Project the last layer to embedding_size; always done when a tied table needs it"""
+    tied: Annotated[bool, FOR_TOKENS] = True
+    """Share the input and output tables; with the adaptive softmax, these are adaptive inputs"""
+    residual: Annotated[bool, Is.NETWORK | Is.UNSHAPED] = False
+    """Add each layer's input to its output, where the widths are equal"""
+    softmax: Annotated[str, HEAD, Is.COMMON, FOR_TOKENS] = "full"
+    """The softmax used in training; evaluation is always exact"""
+    spelling_vectors: Annotated[
+        int, Field(ge=0, le=MAX_VOCABULARY), In.STEPS, FOR_TOKENS, ONE_TABLE
+    ] = 0
+    """In training, words that are spelt alike share parts of their vectors: so many parts in all"""
+    output_bias: Annotated[bool, FOR_TOKENS] = True
+    """Give the softmax a bias, started at the log unigram frequency"""
+    input_scale: Annotated[PositiveFloat, Is.NETWORK | Is.UNSHAPED] = 1.0
+    """Multiply the word vectors by this on the way in"""
+    init_scale: Annotated[PositiveFloat, In.STEPS, NEW_WEIGHTS] = 0.1
+    """Tables start uniform within plus or minus this"""
+    longest_memory: Annotated[Annotated[float, Field(ge=2)] | None, In.STEPS, NEW_WEIGHTS] = None
+    """A third of each layer's units start with gates that remember from 2 to this many tokens"""
+
+
+DEEP = Needs("two layers or more", lambda c: len(c.model.layers) > 1)
+ON_ACTIVATIONS = Needs(
+    "dropout.input, hidden or output",
+    lambda c: (
+        c.dropout.input
+        or c.dropout.output
+        or (DEEP.met(c) and (c.dropout.hidden or c.dropout.last_hidden))
+    ),
+)
+
+
+class DropoutRates(Group):
+    input: Rate = 0.0
+    """Dropout on the word vectors"""
+    hidden: Annotated[Rate, DEEP] = 0.0
+    """Dropout between layers"""
+    last_hidden: Annotated[Rate | None, DEEP] = None
+    """Dropout before the last layer, if that differs"""
+    output: Annotated[Rate, Is.COMMON] = 0.0
+    """Dropout on the last layer's output"""
+    locked: Annotated[bool, ON_ACTIVATIONS] = True
+    """Dropout on activations keeps one mask for a whole window"""
+    word: Rate = 0.0
+    """Dropout on whole words of the input table"""
+    table: Rate = 0.0
+    """Dropout on single elements of the input table"""
+    weight: Rate = 0.0
+    """Dropout on the recurrent weights (weight drop)"""
+    input_weight: Rate = 0.0
+    """Dropout on each layer's input weights"""
+    candidate: Rate = 0.0
+    """Dropout on the cell's candidate values (keeps cuDNN off)"""
+    activation_penalty: Annotated[NonNegativeFloat, FOR_TOKENS] = 0.0
+    """Weight of the last layer's mean square (AWD-LSTM's alpha)"""
+    temporal_penalty: Annotated[NonNegativeFloat, FOR_TOKENS] = 0.0
+    """Weight of the last layer's mean square change (AWD-LSTM's beta)"""
+
+
+# A model's layers and weights, worked out once from its settings.
+
 
 INPUT_TABLE, PROJECTION, SPELLING = "input/table", "projection/kernel", "output/spelling"
 
@@ -151,3 +226,35 @@ def model_spec(model: Model, vocab_size: int) -> ModelSpec:
             f"Two weights are named {twice[0]}. Give one in your cell or head another name."
         )
     return ModelSpec(model, cell, head, output, tuple(layers), {x.name: x for x in params})
+
+
+# The weights' first values. They are drawn on the host, so that every device starts alike.
+
+
+def _slow_down(gates: NDArray[np.float32], signs: NDArray[np.int64], longest: float) -> None:
+    """After Tallec and Ollivier (2018): at a bias of log n, a state fades over about n tokens."""
+    spans = np.geomspace(2, longest, gates.shape[1] // 3)
+    gates[signs != 0, : len(spans)] = signs[signs != 0, None] * np.log(spans)
+
+
+def initial_params(spec: ModelSpec, counts: NDArray[np.int64], seed: int) -> HostParams:
+    """`counts` are each word's in the training text."""
+    by_cluster = [counts[cluster.start : cluster.stop] + 1.0 for cluster in spec.layout.clusters]
+    by_cluster[0] = np.append(by_cluster[0], [cluster.sum() for cluster in by_cluster[1:]])
+    values = {}
+    for name, param in spec.params.items():
+        values[name] = value = np.empty(param.shape, np.float32)
+        match param.init:
+            case Uniform(limit):
+                random = np.random.default_rng([seed, zlib.crc32(name.encode())])
+                random.random(dtype=np.float32, out=value)
+                value -= 0.5
+                value *= 2 * limit
+            case Filled(parts, memory):
+                gates = value.reshape(len(parts), -1)
+                gates[:] = np.array(parts)[:, None]
+                if memory and spec.settings.longest_memory:
+                    _slow_down(gates, np.array(memory), spec.settings.longest_memory)
+            case LogUnigram(cluster):
+                value[:] = np.log(by_cluster[cluster] / by_cluster[cluster].sum())
+    return HostParams(values)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.framework import tf
 from lm.model.spec import SPELLING, ModelSpec
-from lm.tensors import Params, Tensor, compiled, f32
+from lm.util.framework import tf
+from lm.util.tensors import Params, Tensor, compiled, f32
 
 TRAITS = 5
 FULL_SHARE, HALVING_COUNT = 0.3, 300

@@ -11,9 +11,9 @@ from typing import Any
 
 from lm.config import Config, files
 from lm.config.overrides import FIELDS, flatten, override
-from lm.console import say
-from lm.errors import UserError
 from lm.openseq2seq import keys, processed, transfer, translate
+from lm.util.console import say
+from lm.util.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ from lm.data.corpus import reading
 from lm.data.corpus.reuse import cached
 from lm.data.corpus.splits import SPLITS
 from lm.data.corpus.store import Corpus, Size, Writer
-from lm.data.text.replacements import OPENSEQ2SEQS
-from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer
-from lm.errors import UserError
+from lm.data.text.tokenizer import EOS, OPENSEQ2SEQS, UNK, Ids, Tokenizer
 from lm.places import data_folder
 from lm.storage import digest
+from lm.util.errors import UserError
 
 REPLACEMENTS = OPENSEQ2SEQS
 FIELDS = ("text",)

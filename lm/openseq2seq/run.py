@@ -8,15 +8,14 @@ from filelock import FileLock
 
 from lm.config import Config
 from lm.config.overrides import override
-from lm.console import say
-from lm.errors import UserError
+from lm.model.cells import CELL, Gated
 from lm.openseq2seq import processed, translate, variables
-from lm.parts.cells import CELL
-from lm.parts.cells.base import Gated
 from lm.places import data_folder
 from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder
 from lm.storage import atomic_folder, digest
+from lm.util.console import say
+from lm.util.errors import UserError
 
 
 def _step(index: Path) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lm.config import effects
-from lm.console import say
 from lm.tasks.classifier.pooling import KERNEL
+from lm.util.console import say
 
 DATA_LAYERS: dict[str, dict[str, Any]] = {
     "SSTDataLayer": {"data.text_field": "sentence"},

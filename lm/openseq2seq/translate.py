@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lm.errors import UserError
 from lm.openseq2seq import keys, variables
 from lm.openseq2seq.processed import REPLACEMENTS
+from lm.util.errors import UserError
 
 Params = Mapping[str, Any]
 Settings = dict[str, Any]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.errors import UserError
-from lm.parts.weights import HostParams
+from lm.model.weights import HostParams
+from lm.util.errors import UserError
 
 SCOPE = "ForwardPass/rnn_encoder_awd/"
 CELL = "decoder/multi_rnn_cell/cell_{}/weight_drop_layer_norm_basic_lstm_cell/"
@@ -83,7 +83,7 @@ def old_names(layers: int, cell: str, tied: bool) -> dict[str, list[str]]:
 def read(prefix: str) -> tuple[dict[str, Array], bool]:
     """A checkpoint's variables below SCOPE, in float32, with any cell class's name made CELL's; and
     whether cuDNN trained them. It saves each layer as a plain cell too, beside its packed weights."""
-    from lm.framework import tf
+    from lm.util.framework import tf
 
     try:
         reader = tf.train.load_checkpoint(prefix)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lm.config import Config
-from lm.console import warn
-from lm.cores import own_cores
-from lm.errors import UserError
-from lm.framework import tf
 from lm.parallel import launch, slurm
+from lm.util.console import warn
+from lm.util.errors import UserError
+from lm.util.framework import tf
+from lm.util.machine import own_cores
 
 A100 = (8, 0)
 HOPPER_CUDA = 12050

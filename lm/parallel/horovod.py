@@ -10,12 +10,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.console import warn
-from lm.errors import UserError
-from lm.framework import tf
 from lm.parallel import devices, launch, slurm
-from lm.parallel.replicas import Replicas
-from lm.parallel.watchdog import Watchdog
+from lm.parallel.replicas import Replicas, Watchdog
+from lm.util.console import warn
+from lm.util.errors import UserError
+from lm.util.framework import tf
 
 MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 

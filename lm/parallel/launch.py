@@ -7,7 +7,7 @@ import socket
 import time
 
 from lm.config import Config
-from lm.errors import UserError
+from lm.util.errors import UserError
 
 SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.config.training import Processes
-from lm.framework import tf
+from lm.config.training import ClusterSettings
 from lm.parallel import launch
 from lm.parallel.replicas import Replicas, T
+from lm.util.framework import tf
 
 HOST_GROUP = 1 << 20  # Far from the small keys that the strategy gives its own groups.
 
@@ -55,7 +55,7 @@ class _OnStrategy(Replicas):
 class Mirrored(_OnStrategy):
     name = "MirroredStrategy"
 
-    def __init__(self, devices: Sequence[str], cluster: Processes) -> None:
+    def __init__(self, devices: Sequence[str], cluster: ClusterSettings) -> None:
         super().__init__(devices)
         nccl = self.gpu and cluster.reduction == "nccl"
         # Our sums are packed already.
@@ -82,7 +82,7 @@ def _meet(rank: int, processes: int) -> None:
 class MultiWorker(_OnStrategy):
     name = "MultiWorkerMirroredStrategy"
 
-    def __init__(self, rank: int, processes: int, gpu: bool, cluster: Processes) -> None:
+    def __init__(self, rank: int, processes: int, gpu: bool, cluster: ClusterSettings) -> None:
         _meet(rank, processes)
         kinds = tf.distribute.experimental.CommunicationImplementation
         options = tf.distribute.experimental.CommunicationOptions(

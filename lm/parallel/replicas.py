@@ -1,19 +1,55 @@
-"""The replica interface. As it stands it is one device; a backend overrides `run` and
-the collectives."""
+"""The replica interface, and the watchdog on its collectives."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.errors import UserError
-from lm.framework import tf
-from lm.parallel.watchdog import Watchdog
 from lm.storage import explain
-from lm.tensors import Params
+from lm.util.errors import EXIT_PEER_LOST, UserError
+from lm.util.framework import tf
+from lm.util.tensors import Params
+
+# End a process that is stuck in a collective, where no exception can reach it.
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._last_beat = time.monotonic()
+
+    def beat(self) -> None:
+        self._last_beat = time.monotonic()
+
+    @contextmanager
+    def armed(self, seconds: float, message: str) -> Iterator[None]:
+        """Exit with `message` if `seconds` pass without a beat."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(min(1.0, seconds / 4)):
+                if time.monotonic() - self._last_beat > seconds:
+                    print(f"Error: {message}", file=sys.stderr, flush=True)
+                    os._exit(EXIT_PEER_LOST)
+
+        self.beat()
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+# The replica interface. As it stands it is one device; a backend overrides `run` and
+# the collectives.
+
 
 T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]

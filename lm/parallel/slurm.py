@@ -10,9 +10,9 @@ from contextlib import closing
 
 import psutil
 
-from lm.cores import slurm_tasks_by_node
-from lm.errors import UserError
 from lm.parallel import launch
+from lm.util.errors import UserError
+from lm.util.machine import slurm_tasks_by_node
 
 SECOND_NODE = "/lstm-lm/second-node"
 

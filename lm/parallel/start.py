@@ -5,15 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from lm import console
 from lm.config import Config
-from lm.errors import OutOfMemory, PeerLost, UserError
-from lm.framework import cause_of, tf
 from lm.parallel import devices, launch
 from lm.parallel.horovod import Horovod
 from lm.parallel.mirrored import Mirrored, MultiWorker
-from lm.parallel.replicas import Replicas
-from lm.parallel.watchdog import Watchdog
+from lm.parallel.replicas import Replicas, Watchdog
+from lm.util import console
+from lm.util.errors import OutOfMemory, PeerLost, UserError
+from lm.util.framework import cause_of, tf
 
 CONNECTION_ERRORS = (
     tf.errors.UnknownError,

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.console import warn
-from lm.errors import Damaged, UserError
-from lm.parts.weights import HostParams
+from lm.model.weights import HostParams
 from lm.storage import PARTIAL, atomic_file, check_format, digest, explain
+from lm.util.console import warn
+from lm.util.errors import Damaged, UserError
 
 FORMAT = 1
 Arrays = dict[str, NDArray[Any]]

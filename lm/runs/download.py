@@ -18,17 +18,17 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from lm import urls
-from lm.console import say, warn
 from lm.data.corpus import sources, web
-from lm.data.corpus.compression import decompressed
 from lm.data.corpus.files import File, errors_named, file_system
+from lm.data.corpus.formats import decompressed
 from lm.data.corpus.store import COUNTS
-from lm.errors import Damaged, Unreadable, UserError
 from lm.places import data_folder
 from lm.runs import folder
 from lm.runs.exported import MANIFEST, ONNX, ONNX_INT8, TOKENIZER_FILES, WEIGHTS, ExportFolder
 from lm.storage import PARTIAL, atomic_folder, digest, sha256
+from lm.util import urls
+from lm.util.console import say, warn
+from lm.util.errors import Damaged, Unreadable, UserError
 
 MODELS = (WEIGHTS, ONNX, ONNX_INT8)
 """Whoever hands an export on may leave any of these out."""

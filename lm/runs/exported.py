@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from lm import packages
 from lm.config import Config
 from lm.config.effects import is_of_task
 from lm.config.overrides import explain, flatten
@@ -25,14 +24,14 @@ from lm.data.text.tokenizer import (
     WORD_LIST,
     Tokenizer,
 )
-from lm.errors import Damaged, UserError
-from lm.parts.weights import HostParams
+from lm.model.weights import HostParams
 from lm.runs import folder
 from lm.runs.checkpoints import SavedModel
-from lm.runs.folder import RunFolder, Stored
-from lm.runs.upgrade import upgraded
-from lm.setting import Is
+from lm.runs.folder import RunFolder, Stored, upgraded
 from lm.storage import PARTIAL, digest, read_versioned, seal_holds, sealed, sha256, write_json
+from lm.util import machine
+from lm.util.errors import Damaged, UserError
+from lm.util.setting import Is
 
 FORMAT = 4
 """Format 2 adds classifiers. 3 has a filter in place of the list of words, and see `upgraded`.
@@ -236,11 +235,11 @@ class ExportFolder:
         kinds = ["onnx_int8"] if int8 else ["onnx", "onnx_int8"]
         names = [MODEL_FILES[x] for x in kinds if (self.path / MODEL_FILES[x]).exists()]
         has_other_way = (
-            not int8 and (self.path / WEIGHTS).exists() and packages.installed("tensorflow")
+            not int8 and (self.path / WEIGHTS).exists() and machine.installed("tensorflow")
         )
-        if has_other_way and not (names and packages.installed("onnxruntime")):
+        if has_other_way and not (names and machine.installed("onnxruntime")):
             return None
-        packages.require("Running an export", "onnx", "onnxruntime")
+        machine.require("Running an export", "onnx", "onnxruntime")
         if not names:
             raise UserError(
                 f"{self.origin or self.path} has no {MODEL_FILES[kinds[0]]}. Export again, with "

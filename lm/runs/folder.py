@@ -12,16 +12,13 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from lm.config import Config
+from lm.config.data import FORMER_SPLITS
 from lm.config.overrides import explain, flatten, without_secrets
 from lm.config.settings import named
-from lm.console import warn
 from lm.data.corpus.store import Corpus
-from lm.data.text.tokenizer import Tokenizer
-from lm.errors import Damaged, UserError
+from lm.data.text.tokenizer import OPENSEQ2SEQS, Tokenizer
 from lm.runs import metrics
 from lm.runs.checkpoints import Checkpoints, SavedModel
-from lm.runs.upgrade import upgraded, with_former_splits
-from lm.setting import Is
 from lm.storage import (
     PARTIAL,
     atomic_folder,
@@ -31,6 +28,33 @@ from lm.storage import (
     sealed,
     write_json,
 )
+from lm.util.console import warn
+from lm.util.errors import Damaged, UserError
+from lm.util.setting import Is
+
+# A run folder or an export lists every setting, so an older one's pass through here as they are read.
+
+
+FORMER_WEIGHTS = {
+    **dict.fromkeys(["lm_weight", "graph_weight"], 1.0),
+    **dict.fromkeys(["length_bonus", "unknown_penalty", "ngram_weight", "frequency_discount"], 0.0),
+}
+
+
+def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
+    """From run.json's format 1 and export.json's 1 and 2, which stored these defaults as if chosen."""
+    score = {k: v for k, v in settings.get("score", {}).items() if v != FORMER_WEIGHTS.get(k)}
+    score["format"] = "table" if score.get("format") == "table" else None
+    best: bool | str = True
+    if settings.get("tokenizer", {}).get("replacements") == list(map(list, OPENSEQ2SEQS)):
+        best = "always" if settings.get("restore_best_checkpoint") else False
+    return settings | {"score": score, "restore_best_checkpoint": best}
+
+
+def with_former_splits(settings: dict[str, Any]) -> dict[str, Any]:
+    """From run.json's formats 1 and 2, so that the corpus can be prepared again as it was."""
+    return settings | {"data": settings.get("data", {}) | FORMER_SPLITS}
+
 
 FORMAT = 3
 """`upgrade.py` reads the earlier ones. Format 3 adds the fingerprints of a user's parts."""

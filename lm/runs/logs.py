@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lm import console
-from lm.urls import hidden
+from lm.util import console
+from lm.util.urls import hidden
 
 
 @contextmanager

@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lm.json_lines import to_json
-from lm.storage import write_text
+from lm.storage import to_json, write_text
 
 Record = dict[str, Any]
 

@@ -1,5 +1,6 @@
-"""report.html: one self-contained page about a run. The templates escape all that is put into them."""
+"""report.html: one self-contained page about a run."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +10,75 @@ import jinja2
 from lm.config import Config
 from lm.config.files import as_source
 from lm.runs import metrics
-from lm.runs.charts import Series, chart
 from lm.runs.folder import RunFolder
 from lm.storage import write_text
+
+# Where a line chart's points and ticks go, in the 340 x 180 box that report.html draws.
+
+
+Series = list[tuple[float, float]]
+COLOURS = {"train": "#2a78d6", "valid": "#d9541e"}
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 340, 180, 50, 18, 8, 20
+MAX_POINTS = 500
+
+
+class Line(NamedTuple):
+    name: str
+    colour: str
+    points: list[tuple[str, str]]
+    """The last one first."""
+
+
+class Chart(NamedTuple):
+    lines: list[Line]
+    rows: list[tuple[str, str]]
+    """Each tick's place and label."""
+    columns: list[tuple[str, str]]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    rough = (high - low) / 4
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    return [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _label(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
+
+
+def chart(lines: dict[str, Series], log: bool = False) -> Chart | None:
+    lines = {
+        name: [(step, math.log10(value) if log else value) for step, value in points]
+        for name, points in lines.items()
+        if points
+    }
+    if not lines:
+        return None
+    steps, values = zip(*(point for points in lines.values() for point in points), strict=True)
+    last = max(1, *steps)
+    margin = (max(values) - min(values)) * 0.05 or abs(values[0]) * 0.1 or 1
+    low, high = min(values) - margin, max(values) + margin
+
+    def x(step: float) -> str:
+        return f"{LEFT + step / last * (WIDTH - LEFT - RIGHT):.1f}"
+
+    def y(value: float) -> str:
+        return f"{TOP + (high - value) / (high - low) * (HEIGHT - TOP - BOTTOM):.1f}"
+
+    shown = {name: points[:: -(len(points) // MAX_POINTS + 1)] for name, points in lines.items()}
+    return Chart(
+        [
+            Line(name, COLOURS[name], [(x(a), y(b)) for a, b in each])
+            for name, each in shown.items()
+        ],
+        [(y(tick), _label(10 ** min(tick, 300) if log else tick)) for tick in _ticks(low, high)],
+        [(x(tick), _label(tick)) for tick in _ticks(0, last)],
+    )
+
+
+# report.html: one self-contained page about a run. The templates escape all that is put into them.
+
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent.parent),

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from lm.config import Config
 from lm.data.corpus.store import Corpus
 from lm.model.spec import ModelSpec
-from lm.parts.weights import HostParams
+from lm.model.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.tensors import Params, State, Tensor
+from lm.util.tensors import Params, State, Tensor
 
 if TYPE_CHECKING:
+    from lm.data.batches import Microbatch, Pipeline, Sample
     from lm.data.corpus.prepare import Reader
-    from lm.data.pipeline.batch import Microbatch, Sample
-    from lm.data.pipeline.dataset import Pipeline
+    from lm.kernels.backward import GradientSink
     from lm.kernels.plan import Plan
     from lm.model.dropout import Dropout
     from lm.parallel.replicas import Replicas
@@ -69,13 +69,6 @@ class Passed(Protocol):
     def gradients(self) -> Params: ...
     @property
     def state(self) -> State: ...
-
-
-class GradientSink(Protocol):
-    """Takes gradients as the backward pass completes them."""
-
-    def add(self, gradients: Params) -> None: ...
-    def boundary(self, weights: Params, x: Tensor) -> tuple[Params, Tensor]: ...
 
 
 class Objective(Protocol):

@@ -6,10 +6,7 @@ from typing import Any, Literal
 
 from lm.config import Config
 from lm.config.overrides import override
-from lm.console import say
-from lm.errors import Damaged, UserError
-from lm.framework import exact_float32
-from lm.kernels import probes
+from lm.kernels.check import PROBES, changed_parts
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas, on_each_device
 from lm.runs.checkpoints import SavedModel
@@ -17,7 +14,10 @@ from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder
 from lm.storage import digest, read_json, seal_holds, sealed, write_json
 from lm.tasks import task_of
-from lm.tensors import Params
+from lm.util.console import say
+from lm.util.errors import Damaged, UserError
+from lm.util.framework import exact_float32
+from lm.util.tensors import Params
 
 FORMAT = 1
 CARD_TOKENS = 20_000
@@ -33,11 +33,11 @@ def check_parts(run: ModelFolder, config: Config, groups: Collection[str] = ("mo
     if not (stored := {k: v for k, v in run.fingerprints.items() if k.split(".")[0] in groups}):
         return
     then = run.config
-    for slot in probes.PROBES:
+    for slot in PROBES:
         name = getattr(getattr(config, slot.group), slot.key)
         group = getattr(then, slot.group).model_copy(update={slot.key: name})
         then = then.model_copy(update={slot.group: group})
-    for slot in probes.changed(stored, then, task_of(then).spec(len(run.tokenizer), run.classes)):
+    for slot in changed_parts(stored, then, task_of(then).spec(len(run.tokenizer), run.classes)):
         raise UserError(
             f"{slot.name}={getattr(getattr(config, slot.group), slot.key)} does not compute what it "
             f"did when {run.path} was trained. Restore that code. To try the new code, give its class "

@@ -9,28 +9,29 @@ from typing import Any
 from lm.config import Config
 from lm.config.overrides import flatten
 from lm.config.settings import settings_of
-from lm.console import say
 from lm.data.corpus.store import Corpus
-from lm.errors import OutOfMemory, PeerLost, UserError
 from lm.parallel import devices, horovod, launch
 from lm.parallel.replicas import Replicas
 from lm.parallel.start import start
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
-from lm.setting import Is
 from lm.tasks import task_of
-from lm.training.forecast import footprint_of
-from lm.training.kept import Kept
-from lm.training.options import Options
-from lm.training.resume import Beginning
-from lm.training.stopping import REGROUP, Stopper
+from lm.training.learner import Learner
+from lm.training.options import REGROUP, Options, Stopper
+from lm.training.planning import footprint_of
+from lm.training.reporting import Meter, announce
+from lm.training.resume import ElasticState, ResumeState
+from lm.training.schedule import learning_rate
 from lm.training.trainer import Trainer
+from lm.util.console import say
+from lm.util.errors import OutOfMemory, PeerLost, UserError
+from lm.util.setting import Is
 
 
 def train(config: Config, corpus: Corpus, options: Options, stopper: Stopper) -> dict[str, Any]:
     """Whenever the ranks of an elastic job change, all begin again as on a resume, from the state
     that they kept in memory."""
-    kept = Kept()
+    kept = ElasticState()
     while True:
         try:
             result = _on_these_ranks(config, corpus, options, stopper, kept)
@@ -47,14 +48,14 @@ def train(config: Config, corpus: Corpus, options: Options, stopper: Stopper) ->
 
 
 def _on_these_ranks(
-    config: Config, corpus: Corpus, options: Options, stopper: Stopper, kept: Kept
+    config: Config, corpus: Corpus, options: Options, stopper: Stopper, kept: ElasticState
 ) -> dict[str, Any]:
     run = RunFolder(config.logdir)
     with started(config, corpus, options.validates) as replicas, stopper.listening():
         _check_same_job(config, corpus, options, replicas)
         mirror = Mirror(config.mirror, run, replicas.watchdog.beat) if config.mirror else None
         with ExitStack() as stack:
-            beginning = Beginning(run, replicas, options, kept, mirror, stack)
+            beginning = ResumeState(run, replicas, options, kept, mirror, stack)
             result = Trainer(beginning, config, corpus, stopper).fit()
         replicas.total(0)  # A launcher ends every rank when the first one exits.
     if mirror and mirror.failure and result["stopped"] != REGROUP:
@@ -95,3 +96,30 @@ def started(config: Config, corpus: Corpus, validates: bool) -> Iterator[Replica
         task = task_of(config).training(corpus, Replicas(["/CPU:0"], processes=replicas.count))
         advice = footprint_of(config, task).advice(devices.capacity(replicas.devices[0]), validates)
         raise OutOfMemory(error.cause, advice) from None
+
+
+# --benchmark: time training steps, and write nothing.
+
+
+def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[str, Any]:
+    with started(config, corpus, validates=False) as replicas:
+        learner = Learner(config, corpus, replicas)
+        announce(learner, "benchmark")
+        firsts = learner.first_of_each_shape(steps)
+        order = sorted(range(steps), key=lambda step: step not in firsts)
+
+        def controls_at(step: int) -> tuple[float, bool]:
+            return learning_rate(config, step, learner.total_steps, learner.steps_per_epoch), False
+
+        meter = Meter(learner)
+        for done, given in enumerate(learner.feed(order, controls_at)):
+            if done == untimed:
+                learner.read()
+                meter.read()
+            meter.count(given)
+            learner.step(given)
+            replicas.watchdog.beat()
+        reading = learner.read()
+        facts = {"loss": reading.loss, "grad_norm": reading.grad_norm}
+        facts |= {"steps": steps - untimed, "replicas": replicas.count, "rank": replicas.rank}
+        return meter.read() | facts

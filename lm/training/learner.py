@@ -9,33 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm.config import Config
+from lm.data.batches import Loader, Packed, StepInput, feed
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.dataset import Loader
-from lm.data.pipeline.feed import StepInput, feed
-from lm.data.pipeline.packing import Packed
-from lm.errors import UserError
-from lm.framework import forgetting_gradients, tf
 from lm.kernels.plan import plan_for
-from lm.model.initial import initial_params
-from lm.model.spec import SPELLING
+from lm.model.spec import SPELLING, initial_params
 from lm.model.spelling import SpellingVectors
+from lm.model.weights import HostParams
 from lm.parallel.replicas import Replicas
-from lm.parts.weights import HostParams
 from lm.runs.checkpoints import Arrays, as_model
 from lm.tasks import task_of
-from lm.tensors import Params
-from lm.training import loss_scale
 from lm.training.schedule import total_steps
-from lm.training.state import Controls, initial_state
+from lm.training.state import Controls, Variables, initial_state, loss_scale_of
 from lm.training.step import TrainStep
-from lm.training.variables import Variables
+from lm.util.errors import UserError
+from lm.util.framework import forgetting_gradients, tf
+from lm.util.tensors import Params
 
 
-class Reading(NamedTuple):
+class StepMetrics(NamedTuple):
     loss: float
     """The mean since `clear_log`."""
     grad_norm: float
-    loss_scale: float
+    state: float
     updates: int
     skipped: int
     skipped_in_a_row: int
@@ -113,13 +108,13 @@ class Learner:
         firsts = {self.pipeline.shape_at(step): step for step in reversed(range(steps))}
         return sorted(firsts.values())
 
-    def read(self) -> Reading:
+    def read(self) -> StepMetrics:
         """This waits for the device."""
         state = self.variables[0].state
         loss_sum, steps, grad_norm = (float(each.numpy()) for each in state.log)
         updates, skipped, in_a_row, _ = (int(each.numpy()) for each in state.counters)
-        scale = float(loss_scale.current(self.config, state.scaler))
-        return Reading(
+        scale = float(loss_scale_of(self.config, state.scaler))
+        return StepMetrics(
             loss_sum / steps if steps else math.nan, grad_norm, scale, updates, skipped, in_a_row
         )
 

@@ -1,28 +1,114 @@
-"""Where a job begins: from a checkpoint, from another run's weights, or from nothing.
+"""Where a job begins, and the best checkpoint that it has to beat."""
 
-The chief reads the run folder and `load_model`, and hands the others what they hold.
-"""
-
+import dataclasses
+import math
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lm.config import Config
-from lm.console import note, say, warn
+from lm.data.batches import Sharding
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.sharding import Sharding
-from lm.errors import UserError
-from lm.kernels import probes
-from lm.parallel.replicas import Replicas
-from lm.runs import logs
-from lm.runs.checkpoints import Arrays, as_model
+from lm.kernels.check import part_fingerprints
+from lm.parallel.replicas import Replicas, on_each_device
+from lm.runs import logs, metrics
+from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model
 from lm.runs.exported import model_folder
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
 from lm.tasks import choice, task_of
-from lm.training.kept import Kept
+from lm.tasks.choice import VALIDATED_WITH
 from lm.training.learner import Learner, global_batch_of
 from lm.training.options import Options
-from lm.training.progress import Progress
+from lm.training.schedule import Progress
+from lm.util.console import note, say, warn
+from lm.util.errors import UserError
+
+# What each process of an elastic job remembers when the ranks change.
+#
+# Any of them may be the next chief, on a host that has never seen the run folder.
+
+
+@dataclass
+class ElasticState:
+    checkpoint: Checkpoint | None = None
+    best: Checkpoint | None = None
+    records: list[metrics.Record] = field(default_factory=list)
+
+    def write_to(self, run: RunFolder) -> None:
+        """Only the chief calls this."""
+        if self.records:
+            metrics.write(run.metrics, self.records)
+        if self.best:
+            run.checkpoints.save_best(self.best)
+            run.checkpoints.wait()
+
+    def take_from(self, run: RunFolder, replicas: Replicas) -> None:
+        """From the chief's folder."""
+        self.records = replicas.from_chief(lambda: metrics.read(run.metrics))
+        best = run.checkpoints.read_best() if replicas.is_chief else None
+        progress = replicas.from_chief(lambda: best and best.progress)
+        arrays = replicas.broadcast(as_model(best.weights) if best else {})
+        self.best = Checkpoint(progress, arrays) if progress else None
+
+
+# best.npz is only ever replaced by a better model, whatever became of the run in between.
+
+
+class Best:
+    def __init__(self, learner: Learner, checkpoints: Checkpoints, kept: ElasticState) -> None:
+        self.learner, self.checkpoints, self._kept = learner, checkpoints, kept
+        self.validation: dict[str, Any] = {}
+        """Its step and its result, under this job's settings."""
+        self._settings = task_of(learner.config).validation_settings()
+
+    @property
+    def loss(self) -> float:
+        return float(self.validation.get("loss", math.inf))
+
+    @property
+    def step(self) -> int:
+        return int(self.validation.get("step", 0))
+
+    def take_over(self) -> None:
+        """Set the bar from the file itself. It may be newer than the checkpoint that the run goes on
+        from, or have been measured in another way."""
+        replicas, weights = self.learner.replicas, Arrays()
+
+        def read() -> tuple[int, dict[str, Any]] | None:
+            if not (found := self.checkpoints.read_best()):
+                return None
+            weights.update(found.weights)
+            is_comparable = found.progress.get(VALIDATED_WITH) == self._settings
+            return found.step, found.validation if is_comparable else {}
+
+        if not (found := replicas.from_chief(read)):
+            return
+        step, validation = found
+        if not validation:
+            say("The best checkpoint was measured in another way, so it is validated again.")
+            params = on_each_device(replicas.broadcast(weights), replicas)
+            validation = {"step": step, **self.learner.task.validate(params)}
+        self.validation = validation if math.isfinite(validation["loss"]) else {}
+
+    def offer(self, progress: Progress) -> None:
+        """The learner's present model, which has just been validated."""
+        if (loss := progress.last_validation["loss"]) < self.loss:
+            self.validation = progress.last_validation
+            replicas = self.learner.replicas
+            if replicas.is_chief or replicas.is_elastic:
+                facts = {"best_loss": loss, VALIDATED_WITH: self._settings}
+                model = as_model(self.learner.model_on_host())
+                best = Checkpoint(dataclasses.asdict(progress) | facts, model)
+                self._kept.best = best if replicas.is_elastic else None
+                if replicas.is_chief:
+                    self.checkpoints.save_best(best)
+        progress.best_loss = self.loss if math.isfinite(self.loss) else None
+
+
+# Where a job begins: from a checkpoint, from another run's weights, or from nothing.
+#
+# The chief reads the run folder and `load_model`, and hands the others what they hold.
 
 
 class Found(NamedTuple):
@@ -61,7 +147,12 @@ def _global_batch_size(
 
 
 def _read(
-    config: Config, corpus: Corpus, replicas: Replicas, run: RunFolder, options: Options, kept: Kept
+    config: Config,
+    corpus: Corpus,
+    replicas: Replicas,
+    run: RunFolder,
+    options: Options,
+    kept: ElasticState,
 ) -> tuple[Found, Arrays]:
     newest, size = kept.checkpoint, config.global_batch_size
     continues = run.continues(options.continue_learning, options.check_empty)
@@ -112,7 +203,7 @@ def say_how_it_goes_on(learner: Learner, progress: Progress, changed: list[str])
         )
 
 
-class Beginning:
+class ResumeState:
     """The run folder is locked until `stack` closes, and is not touched if anything is refused."""
 
     def __init__(
@@ -120,7 +211,7 @@ class Beginning:
         run: RunFolder,
         replicas: Replicas,
         options: Options,
-        kept: Kept,
+        kept: ElasticState,
         mirror: Mirror | None,
         stack: ExitStack,
     ) -> None:
@@ -155,7 +246,7 @@ class Beginning:
                 stack.enter_context(run.locked())
                 run.continues(False, self.options.check_empty)  # Another job may have been quicker.
             spec = task_of(config).spec(len(corpus.counts), corpus.classes)
-            run.write(config, corpus, probes.fingerprints(config, spec))
+            run.write(config, corpus, part_fingerprints(config, spec))
             self.kept.write_to(run)
             if not found.progress:
                 run.tuning.unlink(missing_ok=True)  # Its format 1 goes by the number of the step.

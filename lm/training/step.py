@@ -1,21 +1,98 @@
-"""The training step: from a state and a batch to the next state, alike for every backend."""
+"""The training step: the gradients, their sum over the replicas, and the update."""
 
+import functools
 import math
+import re
+from collections.abc import Callable, Collection
+from typing import Any
 
 from lm.config import Config
-from lm.data.pipeline.batch import Batch, Microbatch
-from lm.framework import tf
+from lm.config.training import Averaging, Larc, OptimizerSettings
+from lm.data.batches import Batch, Microbatch
 from lm.kernels.plan import Plan
 from lm.model.dropout import Dropout
-from lm.model.spec import SPELLING
+from lm.model.spec import SPELLING, ModelSpec
 from lm.model.spelling import SpellingVectors
-from lm.parallel.replicas import Replicas
+from lm.model.weights import Param
+from lm.optim.optimizers import OPTIMIZER, Update
+from lm.parallel.replicas import Replicas, Sum
 from lm.tasks.base import Training
-from lm.tensors import Params, Scalar, State, Tensor, compiled, map_leaves, only, scan
-from lm.training import loss_scale
-from lm.training.exchange import Exchange
-from lm.training.state import Controls, TrainState, trained_names
-from lm.training.update import compiled_update
+from lm.training.state import (
+    Controls,
+    Counters,
+    Log,
+    TrainState,
+    in_place,
+    loss_scale_of,
+    next_scaler,
+    trained_names,
+)
+from lm.util.framework import tf
+from lm.util.tensors import Params, Scalar, State, Tensor, compiled, f32, map_leaves, only, scan
+
+# The sum of a step's gradients over the replicas, a group at a time while the backward pass goes on.
+#
+# The groups are the head's weights, then each layer's from the top, and last the first layer's with
+# the input's. A tied table is the input's. To send the head's share of its gradient early would add to
+# the bytes, and leave nearly as many for the end.
+
+
+class Exchange:
+    """One replica's, in one step."""
+
+    def __init__(
+        self, replicas: Replicas, wire_dtype: str, trained: Collection[str], earlier: Params
+    ) -> None:
+        """`earlier` are the gradients of the microbatches before the last."""
+        self._replicas, self._wire_dtype = replicas, wire_dtype
+        self._trained, self._earlier = trained, earlier
+        self._waiting = Params({})
+        self._sums = Params({})
+        self._last: Sum | None = None
+
+    def add(self, gradients: Params) -> None:
+        """These are complete, and go with the next group."""
+        for name, gradient in gradients.items():
+            if name not in self._sums and name not in self._waiting:
+                self._waiting[name] = self.total(name, gradient)
+
+    def total(self, name: str, gradient: Tensor) -> Tensor:
+        """Over this replica's microbatches, of which `gradient` is the last one's."""
+        return self._earlier[name] + gradient if name in self._earlier else gradient
+
+    def boundary(self, weights: Params, x: Tensor) -> tuple[Params, Tensor]:
+        """In the forward pass, where `weights` are about to act on `x`. When the backward pass comes
+        by, it starts the sum of their gradients, and then goes on."""
+        own = only(weights, self._trained)
+        if self._replicas.count == 1:
+            return weights, x
+
+        def backward(d_x: Tensor, *gradients: Tensor) -> list[Tensor]:
+            self.add(Params(dict(zip(own, gradients, strict=True))))
+            return [self._start().queued_before(d_x) if self._waiting else d_x, *gradients]
+
+        @tf.custom_gradient
+        def identity(*tensors: Tensor) -> Any:
+            return list(tensors), backward
+
+        x, *passed = identity(x, *own.values())
+        return Params(weights | dict(zip(own, passed, strict=True))), x
+
+    def finish(self, loss: Scalar, gradients: Params) -> tuple[Scalar, Params]:
+        """The sums of the loss and of all `gradients`."""
+        self.add(gradients)
+        return self._start(loss).tensors[-1], self._sums
+
+    def _start(self, *more: Tensor) -> Sum:
+        group = [tf.cast(gradient, self._wire_dtype) for gradient in self._waiting.values()]
+        self._last = self._replicas.sum([*group, *more], self._last)
+        self._sums.update(zip(self._waiting, self._last.tensors, strict=False))
+        self._waiting.clear()
+        return self._last
+
+
+# The training step: from a state and a batch to the next state, alike for every backend.
+
 
 Totals = tuple[Scalar, Params]
 """A loss, and its gradients."""
@@ -51,7 +128,7 @@ class TrainStep:
         params = self.spelling.folded(params, batch.touched) if self.spelling else params
         count, *in_a_row, _ = batch.microbatches.targets.shape
         targets = math.prod(in_a_row) * self.global_batch
-        weight = loss_scale.current(self.config, state.scaler) / targets
+        weight = loss_scale_of(self.config, state.scaler) / targets
 
         def one_microbatch(rows: Rows, exchange: Exchange | None = None) -> tuple[Totals, State]:
             part, before = rows
@@ -102,3 +179,147 @@ def _usable(carried: State, carries_state: Scalar) -> State:
     sums = sum(tf.reduce_sum(part, -1, keepdims=True) for part in tf.nest.flatten(carried))
     usable = tf.math.is_finite(sums) & (carries_state > 0)
     return map_leaves(lambda part: tf.where(usable, part, 0.0), carried)
+
+
+# From summed gradients to the next state: unscale, one finite check, clip, update, average.
+#
+# There is no branch: a step that overflowed gives back the weights that it was given.
+
+
+READS = {
+    "optimizer",
+    "averaging",
+    "max_grad_norm",
+    "dtype",
+    "loss_scaling",
+    "loss_scale",
+    "cluster",
+}
+
+
+def compiled_update(config: Config, spec: ModelSpec, plan: Plan) -> Callable[..., TrainState]:
+    """`apply_update`, compiled once for all runs of a process that differ in nothing that it reads."""
+    own = Config(**{name: getattr(config, name) for name in READS})
+    rule = type(OPTIMIZER.of(config.optimizer))
+    return _compiled(own, spec, plan.computed_once, rule.next_moments, rule.direction)
+
+
+@functools.lru_cache(16)
+def _compiled(
+    config: Config, spec: ModelSpec, computed_once: Any, *_code: object
+) -> Callable[..., TrainState]:
+    return in_place(functools.partial(apply_update, config, spec, computed_once))
+
+
+def apply_update(
+    config: Config,
+    spec: ModelSpec,
+    computed_once: Callable[[Tensor], Tensor],
+    state: TrainState,
+    scaled: Params,
+    loss: Scalar,
+    controls: Controls,
+) -> TrainState:
+    """`scaled` are the gradients of the loss times the loss scale."""
+    settings = config.optimizer
+    unscale = settings.gradient_scale / loss_scale_of(config, state.scaler)
+    gradients = {
+        name: with_l2(settings, param, f32(scaled[name]) * unscale, state.params[name])
+        for name, param in spec.in_training.items()
+        if name in scaled
+    }
+    norm = tf.sqrt(sum(tf.reduce_sum(gradient * gradient) for gradient in gradients.values()))
+    finite = tf.math.is_finite(norm + loss)
+    clip = tf.minimum(1.0, config.max_grad_norm / norm) if config.max_grad_norm else 1.0
+
+    def if_finite(new: Tensor, old: Tensor) -> Tensor:
+        return computed_once(tf.where(finite, new, old))
+
+    clipped = Params({name: gradient * clip for name, gradient in gradients.items()})
+    new = _moved(config, spec, state, clipped, controls, if_finite)
+    return new._replace(
+        scaler=next_scaler(config, state.scaler, Params(gradients), finite),
+        counters=_with_skip(new.counters, tf.cast(~finite, tf.int64)),
+        log=_with_loss(state.log, loss)._replace(
+            grad_norm=if_finite(tf.cast(norm, tf.float64), state.log.grad_norm)
+        ),
+    )
+
+
+def _moved(
+    config: Config,
+    spec: ModelSpec,
+    state: TrainState,
+    gradients: Params,
+    controls: Controls,
+    if_finite: Callable[[Tensor, Tensor], Tensor],
+) -> TrainState:
+    """Each value that changes goes through `if_finite(new, old)`."""
+    settings, updates = config.optimizer, state.counters.updates + 1
+    rule, rates = (
+        OPTIMIZER.of(settings),
+        {x: controls.rate * spec.rate_factor(x) for x in spec.in_training},
+    )
+    shrinks = {name: 1 - rate * settings.decay for name, rate in rates.items()}
+    kept, averaged = _averaging_share(config.averaging, state.counters.averaged, controls.averaging)
+    params, moments, average = Params(dict(state.params)), {}, Params({})
+    for name, gradient in gradients.items():
+        param, weight, old = spec.in_training[name], state.params[name], state.moments[name]
+        rate, shrink = rates[name], shrinks[name]
+        update = Update(
+            param, weight, with_larc(settings.larc, gradient, weight, rate), old, f32(updates)
+        )
+        moments[name] = map_leaves(if_finite, rule.next_moments(update), old)
+        change = rate * rule.direction(update, moments[name])
+        params[name] = if_finite((weight * shrink if param.is_matrix else weight) - change, weight)
+        if name in state.average:
+            mean = state.average[name]
+            average[name] = if_finite(kept * mean + (1 - kept) * params[name], mean)
+    ledger, counters = state.ledger, state.counters
+    return state._replace(
+        params=params,
+        moments=moments,
+        average=average,
+        ledger=ledger and ledger.advanced(shrinks[spec.sparse[0]], kept, if_finite),
+        counters=counters._replace(
+            updates=if_finite(updates, counters.updates),
+            averaged=if_finite(averaged, counters.averaged),
+        ),
+    )
+
+
+def with_l2(settings: OptimizerSettings, param: Param, gradient: Tensor, weight: Tensor) -> Tensor:
+    applies = settings.l2 and param.is_matrix and re.match(settings.l2_variables, param.name)
+    return gradient + settings.l2 * weight if applies else gradient
+
+
+def with_larc(larc: Larc, gradient: Tensor, weight: Tensor, rate: Scalar) -> Tensor:
+    """Layer-wise adaptive rate control (You et al. 2017)."""
+    if larc.eta is None:
+        return gradient
+    trust = larc.eta * tf.norm(weight) / (tf.norm(gradient) + larc.epsilon)
+    if larc.mode == "clip":
+        trust = tf.minimum(tf.math.divide_no_nan(trust, rate), 1.0)
+    return gradient * tf.maximum(trust, larc.min_update)
+
+
+def _averaging_share(settings: Averaging, count: Scalar, begun: Scalar) -> tuple[Scalar, Scalar]:
+    """With `count` weights averaged so far: the old average's share in the next, and the new count."""
+    if settings.kind == "moving":  # Short at first, so as to forget the first weights.
+        return tf.minimum(settings.decay, f32(count + 1) / f32(count + 10)), count + 1
+    return f32(count) / f32(count + 1), count + tf.cast(begun, tf.int64)
+
+
+def _with_skip(counters: Counters, skipped: Scalar) -> Counters:
+    return counters._replace(
+        skipped=counters.skipped + skipped,
+        skipped_in_a_row=(counters.skipped_in_a_row + 1) * skipped,
+    )
+
+
+def _with_loss(log: Log, loss: Scalar) -> Log:
+    counted = tf.math.is_finite(loss)
+    return log._replace(
+        loss_sum=log.loss_sum + tf.cast(tf.where(counted, loss, 0.0), tf.float64),
+        steps=log.steps + tf.cast(counted, tf.float64),
+    )

@@ -7,32 +7,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from lm import console
 from lm.config import Config
-from lm.console import say, warn
+from lm.data.batches import StepInput
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.feed import StepInput
-from lm.errors import UserError
+from lm.model.weights import HostParams
 from lm.parallel.replicas import Replicas, on_each_device
-from lm.parts.weights import HostParams
 from lm.runs.checkpoints import Checkpoint, weights_in
 from lm.runs.folder import RunFolder
 from lm.runs.report import write_report
 from lm.tasks import choice
-from lm.training import summary, timing
-from lm.training.best import Best
-from lm.training.learner import Learner, Reading
-from lm.training.meter import Meter
-from lm.training.progress import Progress
-from lm.training.recorder import Recorder
-from lm.training.resume import Beginning, say_how_it_goes_on
-from lm.training.schedule import learning_rate, validation_steps
-from lm.training.stopping import REGROUP, Stopper
+from lm.training.learner import Learner, StepMetrics
+from lm.training.options import REGROUP, Stopper
+from lm.training.planning import set_length
+from lm.training.reporting import Meter, Recorder, announce, progress_line
+from lm.training.resume import Best, ResumeState, say_how_it_goes_on
+from lm.training.schedule import Progress, learning_rate, validation_steps
+from lm.util import console
+from lm.util.console import say, warn
+from lm.util.errors import UserError
 
 
 class Trainer:
     def __init__(
-        self, beginning: Beginning, config: Config, corpus: Corpus, stopper: Stopper
+        self, beginning: ResumeState, config: Config, corpus: Corpus, stopper: Stopper
     ) -> None:
         self.run, self.replicas = beginning.run, beginning.replicas
         self.options, self.stopper, self._kept = beginning.options, stopper, beginning.kept
@@ -141,9 +138,9 @@ class Trainer:
         if clear:
             learner.clear_log()
         self._status = f"loss {reading.loss:.3f}  {speed['tokens_per_second']:,.0f} tokens/s"
-        say(summary.progress_line(learner, progress.step, self._status, speed), on_terminal=False)
+        say(progress_line(learner, progress.step, self._status, speed), on_terminal=False)
 
-    def _checked_reading(self) -> Reading:
+    def _checked_reading(self) -> StepMetrics:
         reading = self.learner.read()
         if reading.skipped_in_a_row >= self.config.loss_scale.max_skips:
             raise UserError(
@@ -263,7 +260,7 @@ class Trainer:
         page = self.learner.task.for_the_report(params)
         say(f"Report: {write_report(self.run, self.config, page, {'step': step, **validation})}")
 
-    def _resume(self, beginning: Beginning, config: Config, corpus: Corpus) -> None:
+    def _resume(self, beginning: ResumeState, config: Config, corpus: Corpus) -> None:
         run, replicas, options = self.run, self.replicas, self.options
         found, arrays = beginning.read(config, corpus)
         self.config = config = config.model_copy(
@@ -284,8 +281,8 @@ class Trainer:
         if replicas.is_elastic:
             self._kept.take_from(run, replicas)
         with self.meter.paused():
-            timing.set_length(learner, progress, options.validates)
-        summary.announce(learner, options.mode)
+            set_length(learner, progress, options.validates)
+        announce(learner, options.mode)
         if progress.rate_factor != 1 and "optimizer.learning_rate" in found.changed:
             say("The new learning rate undoes the earlier cuts on plateaus.")
             progress.rate_factor = 1.0

@@ -6,17 +6,23 @@ import psutil
 import pytest
 
 import lm
+from lm.data import pipeline
+from lm.data.batches import Loader
 from lm.data.corpus.prepare import prepare
-from lm.data.pipeline import buckets, negatives
-from lm.data.pipeline.dataset import Loader
-from lm.data.pipeline.draws import inclusion_chances, uniform
-from lm.data.pipeline.next_token import WindowPipeline
-from lm.data.pipeline.windows import Windows
-from lm.framework import tf
+from lm.data.pipeline import (
+    WindowPipeline,
+    Windows,
+    bucket_sizes,
+    cluster_members,
+    inclusion_chances,
+    padded,
+    uniform,
+)
 from lm.model.spec import model_spec
 from lm.tasks.classifier.batches import TextPipeline
 from lm.tasks.classifier.labelled import LabelledText
-from lm.tensors import map_leaves
+from lm.util.framework import tf
+from lm.util.tensors import map_leaves
 from tests import support
 from tests.oracle.builder import BatchBuilder
 from tests.oracle.classes import TextBatches
@@ -57,7 +63,7 @@ def both(settings, replicas, text_folder):
 @pytest.mark.parametrize(("settings", "replicas"), CASES)
 def test_batches_equal_the_oracles(settings, replicas, text_folder, monkeypatch):
     """From mid-run, over the end of an epoch and of a table, for a rank that is not the first."""
-    monkeypatch.setattr("lm.data.pipeline.dataset.TABLE_STEPS", 100)
+    monkeypatch.setattr("lm.data.batches.TABLE_STEPS", 100)
     pipeline, oracle = both(settings, replicas, text_folder)
     first = 3 * pipeline.steps_per_epoch - 7
     own = range(replicas // 2, replicas)
@@ -131,7 +137,7 @@ def test_an_epoch_reads_each_target_at_most_once_and_streams_follow_on(data):
 
 
 def test_the_samplers_search_finds_what_a_plain_one_does(zipfian):
-    ours, plain = (kind(zipfian.counts, 8192, 0.75) for kind in (negatives.Sampler, Sampler))
+    ours, plain = (kind(zipfian.counts, 8192, 0.75) for kind in (pipeline.Sampler, Sampler))
     for u in [1e-6, 0.25, np.nextafter(0.25, 0), 1 - 1e-6, *np.random.default_rng(0).random(20)]:
         assert np.array_equal(ours.draw(tf.constant(u, tf.float64)).words, plain.draw(u)[0])
 
@@ -189,8 +195,8 @@ def test_a_run_at_full_size_has_one_shape_for_each_window_length(softmax, zipfia
 
 
 def test_what_is_beyond_the_usual_room_is_kept_whole():
-    sizes = tf.constant(buckets.sizes_from(8))
-    found = buckets.padded(tf.range(21, dtype=tf.int64), sizes, 99)
+    sizes = tf.constant(bucket_sizes(8))
+    found = padded(tf.range(21, dtype=tf.int64), sizes, 99)
     assert found.numpy().tolist() == [*range(21), 99, 99, 99]
-    found = buckets.members(tf.sequence_mask([3, 0, 21], 30), sizes)
+    found = cluster_members(tf.sequence_mask([3, 0, 21], 30), sizes)
     assert found.numpy().tolist() == [[0, 1, 2] + [30] * 21, [30] * 24, [*range(21), 30, 30, 30]]

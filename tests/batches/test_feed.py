@@ -4,11 +4,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lm.data.pipeline import feed
-from lm.data.pipeline.dataset import HOST, Chunk
-from lm.data.pipeline.packing import Packed, pack, unpack
-from lm.framework import tf
-from lm.tensors import map_leaves
+from lm.data import batches
+from lm.data.batches import HOST, Chunk, Packed, pack, unpack
+from lm.util.framework import tf
+from lm.util.tensors import map_leaves
 
 
 def test_packing_keeps_every_bit():
@@ -31,7 +30,7 @@ def test_packing_keeps_every_bit():
 @pytest.mark.parametrize(("slow", "wait"), [("tf.data", 5), ("copy", 0)])
 def test_the_data_wait_counts_tf_data_and_not_the_copy(slow, wait, monkeypatch):
     """By a clock that only the slow stage moves, once the step has been asked for."""
-    clock, asked, copied = [0], threading.Event(), feed._copied
+    clock, asked, copied = [0], threading.Event(), batches._copied
 
     def now():
         time = clock[0]
@@ -46,7 +45,7 @@ def test_the_data_wait_counts_tf_data_and_not_the_copy(slow, wait, monkeypatch):
         take_time("tf.data")
         yield Chunk([None] * 2, [0] * 2, (Packed(tf.zeros([2, 1]), tf.zeros([2, 1], tf.int32)),))
 
-    monkeypatch.setattr(feed, "time", SimpleNamespace(perf_counter=now))
-    monkeypatch.setattr(feed, "_copied", lambda *given: take_time("copy") or copied(*given))
-    steps = feed.feed(SimpleNamespace(chunks=chunks), [HOST], range(2), None)
+    monkeypatch.setattr(batches, "time", SimpleNamespace(perf_counter=now))
+    monkeypatch.setattr(batches, "_copied", lambda *given: take_time("copy") or copied(*given))
+    steps = batches.feed(SimpleNamespace(chunks=chunks), [HOST], range(2), None)
     assert [step.data_wait for step in steps] == [wait, 0] and clock == [5]

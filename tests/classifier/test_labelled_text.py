@@ -14,9 +14,9 @@ import lm
 from lm.data.corpus import sources
 from lm.data.corpus.prepare import prepare
 from lm.data.text.tokenizer import Tokenizer
-from lm.errors import Damaged
-from lm.tasks.classifier import documents
+from lm.tasks.classifier.examples import encode_document
 from lm.tasks.classifier.labelled import LabelledText
+from lm.util.errors import Damaged
 
 ROWS = [(f'a "b", c{i % 5}\nd', [1, 2, 10][i % 3]) for i in range(30)]
 EXPECTED = Counter((" ".join(text.split()), str(label)) for text, label in ROWS)
@@ -154,6 +154,6 @@ def test_damaged_labels_are_noticed(tmp_path):
 
 def test_an_unknown_word_is_tried_in_parts_and_in_lower_case():
     words = Tokenizer("word", ["<eos>", "<unk>", "do", "n't", "it", "'s", ",", "U.S.", "Do"])
-    ids = documents.encode("DON'T, It's<br />U.S. Do zzz", words)
+    ids = encode_document("DON'T, It's<br />U.S. Do zzz", words)
     assert words.decode(ids) == "do n't , it 's U.S. Do <unk>\n"
-    assert words.decode(documents.encode(" \n", words)) == "\n"
+    assert words.decode(encode_document(" \n", words)) == "\n"

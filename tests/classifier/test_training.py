@@ -6,17 +6,16 @@ import pytest
 import lm
 from lm import resolve
 from lm.cli import arguments
-from lm.framework import tf
 from lm.model.dropout import Dropout
-from lm.model.embedding import word_vectors
-from lm.model.network import zero_state
+from lm.model.network import word_vectors, zero_state
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.runs.folder import RunFolder
 from lm.tasks import task_of
-from lm.tasks.classifier.order import framed
-from lm.tensors import map_leaves
+from lm.tasks.classifier.pooling import framed
 from lm.training.learner import Learner
+from lm.util.framework import tf
+from lm.util.tensors import map_leaves
 from tests import reference
 from tests.support import assert_identical, metrics, take_steps
 

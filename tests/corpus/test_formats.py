@@ -17,7 +17,7 @@ from lm.data.corpus import cutting, given
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.prepare import prepare
 from lm.data.text.tokenizer import Tokenizer, composed
-from lm.framework import tf
+from lm.util.framework import tf
 from tests import support
 
 SPLITS = ("train", "valid", "test")

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lm
-from lm.config.text import Data
-from lm.data.corpus import holdout, overlap
+from lm.config.data import Data
+from lm.data.corpus import holdout
 from lm.data.corpus.prepare import prepare
 from lm.tasks.classifier.labelled import LabelledText
 
@@ -65,7 +65,7 @@ def test_short_lines_and_a_few_long_ones_recur_in_an_honest_split(tmp_path):
 
 
 def test_a_large_given_split_is_sampled(tmp_path, monkeypatch):
-    monkeypatch.setattr(overlap, "MOST_COMPARED_BYTES", 4000)
+    monkeypatch.setattr(holdout, "MOST_COMPARED_BYTES", 4000)
     write(tmp_path, train=lines(2000), **{f"valid-{i:02}": lines(10, i + 1) for i in range(32)})
     write(tmp_path, **{f"valid-{i}": lines(2000)[10 * i : 10 * i + 10] for i in range(32, 64)})
     with pytest.raises(lm.UserError, match="50% of the valid split"):

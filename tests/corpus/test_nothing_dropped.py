@@ -12,7 +12,7 @@ from lm import resolve, storage
 from lm.data.corpus.prepare import prepare, stored_as
 from lm.data.corpus.store import Corpus
 from lm.inference import inputs
-from lm.inference.score_formats import _cell
+from lm.inference.score import _cell
 from lm.runs.folder import RunFolder
 from lm.tasks.classifier import examples, labelled
 from tests.classifier.test_labelled_text import content, prepared, write_table

@@ -7,16 +7,16 @@ import lm
 from lm import Config
 from lm.config.overrides import override
 from lm.data.corpus.prepare import prepare
-from lm.data.pipeline.windows import Windows
-from lm.framework import tf
-from lm.inference.segments import cut
+from lm.data.pipeline import Windows
+from lm.evaluation import cache, dynamic, perplexity, tuning
+from lm.evaluation.perplexity import Evaluator, split_text
+from lm.evaluation.segments import cut
+from lm.evaluation.tuning import Adaptation
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder, Stored
-from lm.tasks.language_model import adaptation, cache, dynamic, scorer
-from lm.tasks.language_model.adaptation import Adaptation
-from lm.tasks.language_model.evaluator import Evaluator, split_text
+from lm.util.framework import tf
 from tests import reference
 from tests.support import contents
 
@@ -50,7 +50,7 @@ def plain_pass(run, config, w, ids, start, stop, state=None):
     ],
 )
 def test_every_token_is_scored_once(changes, edges, trained, monkeypatch):
-    monkeypatch.setattr(scorer, "HELD_TOKENS", 100)
+    monkeypatch.setattr(perplexity, "HELD_TOKENS", 100)
     run, config, weights, evaluator = opened(trained, changes | {"data.max_valid_tokens": 800})
     text, w = split_text(run.corpus, "valid", config), reference.doubled(weights)
     losses = np.concatenate(
@@ -63,8 +63,8 @@ def test_every_token_is_scored_once(changes, edges, trained, monkeypatch):
 
 def test_a_token_that_is_missed_spoils_the_result(trained, monkeypatch):
     run, config, weights, evaluator = opened(trained, {"eval_batch_size_per_gpu": 2})
-    groups = scorer._groups
-    monkeypatch.setattr(scorer, "_groups", lambda *arguments: list(groups(*arguments))[1:])
+    groups = perplexity._groups
+    monkeypatch.setattr(perplexity, "_groups", lambda *arguments: list(groups(*arguments))[1:])
     assert np.isnan(evaluator.evaluate([weights], split_text(run.corpus, "valid", config))["loss"])
 
 
@@ -221,7 +221,7 @@ def test_the_search_for_a_rate_gets_out_of_those_that_diverge(best):
     def loss_at(rate):
         return np.log(rate / best) ** 2 if rate < 8 * best else np.nan
 
-    assert best / 1.5 < adaptation._descend(loss_at, 0.002, 2) < best * 1.5
+    assert best / 1.5 < tuning._descend(loss_at, 0.002, 2) < best * 1.5
 
 
 @pytest.mark.parametrize(
@@ -238,8 +238,8 @@ def test_dynamic_evaluation_tunes_what_is_not_given(given, expected, trained, mo
             shares = [rule.rate / 0.016, rule.decay / 0.006, rule.limit / 0.064]
             return -(np.log(shares) ** 2)
 
-    monkeypatch.setattr(adaptation, "DynamicEvaluation", lambda *_: Bowl())
-    monkeypatch.setattr(adaptation, "write_json", lambda *_: None)
+    monkeypatch.setattr(tuning, "DynamicEvaluation", lambda *_: Bowl())
+    monkeypatch.setattr(tuning, "write_json", lambda *_: None)
     changes = {f"eval.dynamic_{name}": value for name, value in given.items()}
     run, _, weights, evaluator = opened(trained, changes | {"eval.dynamic": True})
     values = Adaptation(run, Stored(0, weights), evaluator, weights).values

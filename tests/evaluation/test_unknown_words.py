@@ -12,10 +12,10 @@ import lm
 from lm.data.corpus.prepare import prepare
 from lm.data.corpus.store import MANIFEST, Corpus
 from lm.data.text import unknown
-from lm.inference.measures import PerToken, measures
+from lm.evaluation.perplexity import split_text
+from lm.evaluation.segments import PerToken, measures
 from lm.runs.folder import RunFolder
 from lm.storage import read_json, write_json
-from lm.tasks.language_model.evaluator import split_text
 from tests.corpus.test_sources import write
 from tests.text.test_pieces_and_words import corpus_of, model_of, sentences
 

@@ -11,8 +11,8 @@ import pytest
 import lm
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer
-from lm.export import strings
-from lm.framework import tf
+from lm.export import saved_model
+from lm.util.framework import tf
 from tests.support import execute
 
 LINES = ["w0 w3 w24", "", " w5\u00a0zebra\tw1 w10 "]
@@ -100,7 +100,7 @@ def test_strings_are_composed_as_python_composes_them():
     marks, draw = [x for x in map(chr, range(0x300, 0x370))], random.Random(0)
     lines = [*every, *(unicodedata.normalize("NFD", x) for x in every), *odd_lines(2000)]
     lines += [x + "".join(draw.choices(marks, k=3)) for x in every[:1000] * 5]
-    found = strings.Composer()(tf.constant(lines)).numpy()
+    found = saved_model.Composer()(tf.constant(lines)).numpy()
     assert [x.decode() for x in found] == [unicodedata.normalize("NFC", x) for x in lines]
 
 
@@ -114,10 +114,10 @@ def test_strings_are_cut_as_the_tokenizer_cuts_them(kind, spoken):
     tokens = (x for line in lines[::2] for x in Tokenizer(kind, spoken=spoken).split(line))
     known = dict.fromkeys(x for x in tokens if "\0" not in x and "\uffff" not in x)
     tokenizer = Tokenizer(kind, list({"<eos>": None, "<unk>": None} | known), spoken=spoken)
-    ids, lengths = strings.Strings(tokenizer)(tf.constant(lines))
+    ids, lengths = saved_model.Strings(tokenizer)(tf.constant(lines))
     for line, row, length in zip(lines, ids.numpy().tolist(), lengths.numpy(), strict=True):
         assert row[:length] == tokenizer.encode(line).tolist(), line
-    assert not strings.takes_strings(Tokenizer(kind, replacements=[("a", "b")]))
+    assert not saved_model.takes_strings(Tokenizer(kind, replacements=[("a", "b")]))
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ import sentencepiece
 
 import lm
 from lm import resolve
-from lm.data.text.replacements import OPENSEQ2SEQS, spells_text
-from lm.data.text.tokenizer import Tokenizer
-from lm.data.text.word_filter import WordFilter
-from lm.export import privacy, search
-from lm.inference.rescoring import choice, stored
+from lm.data.text.tokenizer import OPENSEQ2SEQS, Tokenizer, spells_text
+from lm.data.text.unknown import WordFilter
+from lm.export import privacy
+from lm.inference import rescore
+from lm.inference.rescore import save_tuned, tuned_now
 from tests.support import config, contents
 
 SECRET = "hunter2zebra"
@@ -46,8 +46,8 @@ def test_a_secret_reaches_no_export_and_no_model_that_never_saw_it(
     assert not holding(SECRET, corpus.folder)
     assert not holding(SECRET, tuned("public", spoken_run, "other.txt"))
 
-    weights = stored.tuned_now(choice.MILD, tmp_path / "lm.arpa", lm.load(private)._stored)
-    stored.save(private, weights, is_export=False)
+    weights = tuned_now(rescore.DEFAULT_WEIGHTS, tmp_path / "lm.arpa", lm.load(private)._stored)
+    save_tuned(private, weights, is_export=False)
     command(*EXPORT, f"--logdir={private}", f"--score.ngram={tmp_path / 'lm.arpa'}")
     assert not holding(SECRET, private / "export") + holding(str(tmp_path), private / "export")
     tokenizer = Tokenizer.load(private / "export")
@@ -188,13 +188,13 @@ def test_every_field_is_private(tmp_path):
 
 
 def test_the_search_finds_what_a_plain_one_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "CHUNK", 50)
+    monkeypatch.setattr(privacy, "CHUNK", 50)
     draw = random.Random(0)
     for size in [0, 1, 7, 50, 51, 2000]:
         content = bytes(draw.choices(b"aaab\0", k=size))
         (tmp_path / "file").write_bytes(content)
         cuts = (content[x : x + draw.randrange(1, 70)] for x in range(size))
         wanted = {x + end for x in cuts for end in (b"", b"b", b"\0")} | {b"c"}
-        assert search.Search(wanted).found_in(tmp_path / "file") == {
+        assert privacy.Search(wanted).found_in(tmp_path / "file") == {
             x for x in wanted if x in content
         }

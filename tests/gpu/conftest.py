@@ -9,8 +9,8 @@ from collections import Counter
 
 import pytest
 
-from lm.framework import tf
 from lm.training.learner import Learner
+from lm.util.framework import tf
 
 NAMES = [
     *("launches", "products", "rnn_calls", "all_reduces", "to_device", "to_host", "on_device"),

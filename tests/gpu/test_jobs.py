@@ -9,7 +9,7 @@ import pytest
 
 import lm
 from lm.cli.check import write_text
-from lm.data.pipeline.dataset import STEPS_A_COPY
+from lm.data.batches import STEPS_A_COPY
 from tests.gpu.timeline import our_copies
 from tests.support import (
     ROOT,

@@ -7,11 +7,11 @@ import pytest
 from tensorflow.python.framework import op_callbacks
 
 import lm
-from lm.framework import tf
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas
-from lm.training.forecast import footprint_of
 from lm.training.learner import Learner
+from lm.training.planning import footprint_of
+from lm.util.framework import tf
 from tests.gpu.timeline import our_copies, steps_of
 from tests.openseq2seq.test_drop_in import EVERY_KEY
 from tests.support import metrics, take_steps, traced_step, write_corpus

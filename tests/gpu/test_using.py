@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.framework import tf
+from lm.util.framework import tf
 from tests.support import write_corpus
 
 

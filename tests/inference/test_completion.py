@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.inference.completion import blocking, completer, tree
+from lm.inference import complete
 from tests.text.test_pieces_and_words import KINDS, Bigrams, corpus_of, model_of, sentences
 
 FEW_LETTERS = ["a", "ab", "abba", "b", "ba", "bab", "a'b", "b-a", "ab,", "bé", "(ba)"]
@@ -117,14 +117,14 @@ def test_a_word_is_blocked_beside_an_apostrophe(chat):
     for entry in ("x", "B", "b’x", '"x",', "\u200bx\u00a0"):
         assert "b'x" not in words_after(chat, "un b", block=[entry])
     assert words_after(chat, "un b", block=["x$$", "bx"])[0] == "b'x"
-    assert blocking.is_blocked("l’X-ray's", frozenset(["x-ray"]))
+    assert complete.is_blocked("l’X-ray's", frozenset(["x-ray"]))
     with pytest.raises(lm.UserError, match="block must"):
         chat.complete("un", block=[None])
 
 
 def test_a_phrase_is_not_completed_and_its_words_are_still_offered(chat, tmp_path, capsys):
     (tmp_path / "block").write_text("rude\n\nGo to  z\n")
-    block = blocking.read_block_list(str(tmp_path / "block"), "utf-8")
+    block = complete.read_block_list(str(tmp_path / "block"), "utf-8")
     assert "line 3: 'Go to  z' is not a single word" in capsys.readouterr().err
     for text, word in (("g", "go"), ("go t", "to"), ("to z", "z")):
         assert word in words_after(chat, text, block=block)
@@ -134,7 +134,7 @@ def test_a_phrase_is_not_completed_and_its_words_are_still_offered(chat, tmp_pat
 
 def test_an_empty_block_list_gets_a_warning(tmp_path, capsys):
     (tmp_path / "block").write_text("\n")
-    blocking.read_block_list(str(tmp_path / "block"), "utf-8")
+    complete.read_block_list(str(tmp_path / "block"), "utf-8")
     assert "nothing is blocked" in capsys.readouterr().err
 
 
@@ -185,7 +185,7 @@ def test_what_is_typed_is_put_in_the_models_form(model):
 
 def test_the_state_is_kept_between_keystrokes_and_changes_nothing(_trained, monkeypatch):
     model, text = lm.load(_trained), "w0 w3 w24 w5\nw38 w1 w10 " * 6
-    monkeypatch.setattr(tree, "KEPT_TOKENS", 4)
+    monkeypatch.setattr(complete, "KEPT_TOKENS", 4)
     monkeypatch.setattr(model._engine, "step", step := mock.Mock(wraps=model._engine.step))
     for end in range(len(text) + 1):
         model.complete(text[:end])
@@ -193,7 +193,7 @@ def test_the_state_is_kept_between_keystrokes_and_changes_nothing(_trained, monk
     for edited in (text[:-5], text[:30], text, "w7 " + text, ""):
         found, (word, *_) = (
             model.complete(edited, 1),
-            completer.Completer(model._tokenizer, model._engine, False)(edited, 1, ()),
+            complete.Completer(model._tokenizer, model._engine, False)(edited, 1, ()),
         )
         assert (found[0].word, found[0].probability) == (
             word.word,

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.inference import ctc, word_by_word
+from lm.inference import ctc, fusion
 from tests.support import ROOT, execute
 from tests.text.test_pieces_and_words import corpus_of, model_of, sentences
 
@@ -64,7 +64,7 @@ def assert_exhaustive(model, labels, seeds):
 @pytest.mark.parametrize("labels", [LABELS, ["\u2581w", "0", "3", "\u2581w1", ""]])
 def test_it_finds_what_exhaustive_search_finds(labels, model, monkeypatch):
     assert_exhaustive(model, labels, range(3))
-    monkeypatch.setattr(word_by_word, "CACHED_LOGITS", 1)
+    monkeypatch.setattr(fusion, "CACHED_LOGITS", 1)
     assert_exhaustive(model, labels, [3])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.inference import prefixes
+from lm.inference import engines
 from lm.runs.folder import RunFolder
 from tests.support import ROOT, execute
 
@@ -39,8 +39,8 @@ def flat(scores, name="log_prob"):
 @pytest.mark.parametrize("small", [False, True])
 def test_an_export_scores_and_generates_as_its_checkpoint(models, small, monkeypatch):
     if small:
-        monkeypatch.setattr(prefixes, "MOST_SEGMENTS", 4)
-        monkeypatch.setattr(prefixes, "MOST_ROWS", 2)
+        monkeypatch.setattr(engines, "MOST_SEGMENTS", 4)
+        monkeypatch.setattr(engines, "MOST_ROWS", 2)
     expected, found, rough = (each.score(LINES, entropy=True) for each in models)
     for name in ("log_prob", "entropy", "token"):
         assert flat(found, name) == pytest.approx(flat(expected, name), abs=1e-4)

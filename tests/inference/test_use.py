@@ -11,7 +11,7 @@ import pytest
 
 import lm
 from lm.config.using import Generate
-from lm.inference import generation
+from lm.inference import generate
 from lm.runs.folder import RunFolder
 from tests.support import execute
 
@@ -182,7 +182,7 @@ def test_sampling(settings, expected):
         np.log([0.1, 0.5, 0.15, 0.25]),
         Generate(**settings),
     )
-    draws = [generation.draw(log_probs, settings, random) for _ in range(4000)]
+    draws = [generate.draw(log_probs, settings, random) for _ in range(4000)]
     assert np.bincount(draws, minlength=4) / 4000 == pytest.approx(expected, abs=0.025)
 
 

@@ -5,11 +5,11 @@ import pytest
 
 from lm import UserError
 from lm.config import Config
-from lm.framework import tf
 from lm.kernels.cudnn import Cudnn
 from lm.kernels.plan import plan_for
 from lm.kernels.scan import Scan
 from lm.model.spec import model_spec
+from lm.util.framework import tf
 
 
 def documented_cudnn(swap_gates=False):

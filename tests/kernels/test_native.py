@@ -8,14 +8,13 @@ import pytest
 
 from lm import Config, places
 from lm.cli import build_kernels
-from lm.data.pipeline.batch import Lines
-from lm.framework import tf
 from lm.kernels import builds, native
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax
-from lm.model.network import Masks
+from lm.model.heads import Cluster, Tokens
+from lm.model.network import Lines, Masks
 from lm.model.spec import model_spec
-from lm.parts.heads.full import Tokens
-from lm.parts.heads.layout import Cluster
+from lm.util.framework import tf
+from lm.util.machine import cpu_instructions
 
 WORDS = Cluster(0, 0, 1, 1)
 # Time, rows, width and units.
@@ -148,7 +147,7 @@ EMULATED_AMX = builds.Variant(
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", [*builds.VARIANTS, EMULATED_AMX], ids=lambda x: x.name)
 def test_the_builds_for_other_cpus(variant, library, tmp_path):
-    if variant == library.variant or not variant.needs <= places.cpu_instructions():
+    if variant == library.variant or not variant.needs <= cpu_instructions():
         pytest.skip("it is tested above, or this CPU cannot run it")
     other = Library(variant, tmp_path / "kernels.so", 2)
     builds.compile_to(other.path, variant._replace(options=f"{variant.options} -Og"))

@@ -4,18 +4,16 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.framework import tf
-from lm.kernels.cudnn import Cudnn
-from lm.kernels.cudnn_packing import packing_for
-from lm.kernels.fused import FusedLSTM
-from lm.kernels.halves import InHalves
+from lm.kernels.cpu import FusedLSTM, InHalves
+from lm.kernels.cudnn import Cudnn, packing_for
 from lm.kernels.native import NativeLSTM
 from lm.kernels.scan import Scan
+from lm.model.cells import CELL
 from lm.model.dropout import Dropout
 from lm.model.network import Masks
 from lm.model.spec import model_spec
-from lm.parts.cells import CELL
-from lm.tensors import map_leaves, traced
+from lm.util.framework import tf
+from lm.util.tensors import map_leaves, traced
 from tests import reference
 from tests.kernels.test_cudnn import documented_cudnn
 from tests.oracle.lines import cut_at_ends

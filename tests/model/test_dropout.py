@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.framework import tf
 from lm.model.dropout import Dropout
 from lm.model.network import Network, zero_state
 from lm.model.spec import model_spec
+from lm.util.framework import tf
 
 RATE, TIME, ROWS, UNITS, WORDS = 0.25, 12, 16, 32, 40
 IDS = np.random.default_rng(0).integers(WORDS, size=(TIME, ROWS))

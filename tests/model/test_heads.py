@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.framework import tf
-from lm.kernels import exact
+from lm.kernels import softmax
 from lm.kernels.native import NativeSoftmax
 from lm.kernels.softmax import ByAutodiff, InTensorFlow
+from lm.model.heads import Chosen, Tokens
 from lm.model.spec import model_spec
-from lm.parts.heads.full import Chosen, Tokens
+from lm.util.framework import tf
 from tests import reference
 from tests.oracle.padding import cluster_members
 from tests.reference import VOCABULARY, assert_close
@@ -94,7 +94,7 @@ def test_any_head_by_its_equations_in_uneven_chunks(monkeypatch):
 
 # Eight divides no cluster evenly.
 @pytest.mark.parametrize(
-    "kernel", [lambda spec: exact.RunningSoftmax(spec.layout, 8, 2), exact.ByTheEquations]
+    "kernel", [lambda spec: softmax.RunningSoftmax(spec.layout, 8, 2), softmax.ByTheEquations]
 )
 @pytest.mark.parametrize("softmax", ["full", "adaptive"])
 def test_exact_probabilities_match_the_reference_and_sum_to_one(softmax, kernel):

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.data.pipeline.batch import Microbatch
-from lm.framework import tf
+from lm.data.batches import Microbatch
+from lm.kernels.backward import WindowPass
 from lm.kernels.plan import plan_for
 from lm.model.dropout import Dropout
 from lm.model.network import join_state, token_by_token
 from lm.model.spec import model_spec
-from lm.tasks.language_model.objective import WindowPass
-from lm.tensors import map_leaves, traced
+from lm.util.framework import tf
+from lm.util.tensors import map_leaves, traced
 from tests import reference
 from tests.oracle.lines import cut_at_ends
 from tests.oracle.padding import cluster_members

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.model.initial import initial_params
-from lm.model.spec import model_spec
+from lm.model.spec import initial_params, model_spec
 from lm.model.spelling import spelling_of
 from tests import reference
 

@@ -8,10 +8,10 @@ import pytest
 
 import lm
 from lm import resolve
-from lm.framework import tf
-from lm.inference.segments import segments_of
+from lm.evaluation.segments import segments_of
 from lm.openseq2seq import variables
 from lm.training.schedule import learning_rate
+from lm.util.framework import tf
 from tests.support import RUN, contents, finish, slurm_environments, started
 
 EVERY_KEY = """

@@ -4,10 +4,8 @@ import functools
 
 import numpy as np
 
-from lm.data.pipeline.batch import Batch, Microbatch, Sample
-from lm.data.pipeline.draws import step_draws, uniform
-from lm.data.pipeline.sharding import Sharding
-from lm.data.pipeline.windows import Windows
+from lm.data.batches import Batch, Microbatch, Sample, Sharding
+from lm.data.pipeline import Windows, step_draws, uniform
 from tests.oracle import padding
 from tests.oracle.lines import cut_at_ends
 from tests.oracle.negatives import Sampler

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from lm.data.pipeline.batch import Batch, Microbatch, Sample
-from lm.data.pipeline.draws import step_draws
-from lm.data.pipeline.sharding import Sharding
-from lm.tasks.classifier.order import Texts, framed, in_windows
+from lm.data.batches import Batch, Microbatch, Sample, Sharding
+from lm.data.pipeline import step_draws
+from lm.tasks.classifier.batches import BatchSampler, in_windows
+from lm.tasks.classifier.pooling import framed
 from tests.oracle import padding
 
 
@@ -15,7 +15,7 @@ class TextBatches:
     def __init__(self, config, examples, vocab_size, eos, replicas):
         self.config, self.examples, self.vocab_size, self.eos = config, examples, vocab_size, eos
         self.sharding = Sharding.of(config, replicas)
-        self.texts = Texts(examples.ends, self.sharding.global_batch, config)
+        self.texts = BatchSampler(examples.ends, self.sharding.global_batch, config)
 
     def _read(self, step):
         members = self.texts.members(step)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm.data.pipeline.batch import Lines
+from lm.model.network import Lines
 
 
 def cut_at_ends(inputs, eos):

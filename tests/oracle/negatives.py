@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm.data.pipeline.draws import inclusion_chances, uncertain_widths
+from lm.data.pipeline import inclusion_chances, uncertain_widths
 
 
 def _murmur(x):

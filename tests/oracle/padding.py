@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm.tensors import round_up
+from lm.util.tensors import round_up
 
 SURVEYED_STEPS = 48
 

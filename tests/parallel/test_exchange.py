@@ -8,8 +8,8 @@ import pytest
 
 from lm.data.corpus.prepare import prepare
 from lm.parallel.start import start
-from lm.training.exchange import Exchange
 from lm.training.learner import Learner
+from lm.training.step import Exchange
 from tests import support
 from tests.training.test_graph import walk
 

@@ -5,16 +5,14 @@ import math
 import pytest
 
 import lm
-from lm.framework import tf
 from lm.kernels.check import Trial, difference_from_step
-from lm.kernels.exact import ByTheEquations
 from lm.kernels.plan import plan_for
 from lm.kernels.scan import Scan
-from lm.kernels.softmax import ByAutodiff
+from lm.kernels.softmax import ByAutodiff, ByTheEquations
+from lm.model.cells import LSTM
+from lm.model.heads import FullSoftmax, logits
 from lm.model.spec import model_spec
-from lm.parts.cells.lstm import LSTM
-from lm.parts.heads.base import logits
-from lm.parts.heads.full import FullSoftmax
+from lm.util.framework import tf
 from tests.support import config, metrics
 
 

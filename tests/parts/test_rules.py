@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.config.training import Larc, Optimizer
-from lm.framework import tf
-from lm.parts.optimizers import RULE
-from lm.parts.optimizers.base import Update
-from lm.parts.optimizers.muon import Muon
-from lm.parts.weights import Filled, Param
-from lm.training import loss_scale
-from lm.training.progress import Progress
-from lm.training.schedule import learning_rate, validation_steps
-from lm.training.update import with_l2, with_larc
+from lm.config.training import Larc, OptimizerSettings
+from lm.model.weights import Filled, Param
+from lm.optim.optimizers import OPTIMIZER, Muon, Update
+from lm.training.schedule import Progress, learning_rate, validation_steps
+from lm.training.state import initial_scaler, loss_scale_of, next_scaler
+from lm.training.step import with_l2, with_larc
+from lm.util.framework import tf
 
 OLD = tf.compat.v1.train
 RULES = [
@@ -38,7 +35,7 @@ def param(name, role="matrix"):
 
 @pytest.mark.parametrize(("settings", "theirs"), RULES)
 def test_rules_match_tensorflows_own(settings, theirs):
-    rule, theirs = RULE.of(Optimizer(**settings)), theirs()
+    rule, theirs = OPTIMIZER.of(OptimizerSettings(**settings)), theirs()
     weight, expected = tf.zeros([4, 3]), tf.Variable(tf.zeros([4, 3]))
     moments = {name: tf.zeros([4, 3]) for name in rule.moment_names(param("w"))}
     for count, gradient in enumerate(tf.random.stateless_normal([6, 4, 3], [1, 2]), 1):
@@ -71,19 +68,19 @@ def test_larc_and_l2():
     for mode, rate, factor in [("clip", 0.1, 0.05), ("clip", 0.001, 1), ("scale", 0.1, 0.005)]:
         found = with_larc(Larc(eta=0.01, mode=mode), gradient, weight, rate)
         np.testing.assert_allclose(found, gradient * factor, rtol=1e-5)
-    settings = Optimizer(l2=0.5, l2_variables="output")
+    settings = OptimizerSettings(l2=0.5, l2_variables="output")
     for each, added in [(param("output/w"), 1.5), (param("output/w", "bias"), 0), (param("w"), 0)]:
         assert with_l2(settings, each, gradient, weight)[0] == added
 
 
 def scales(finites, largest=1.0, **settings):
     config = Config(dtype="mixed", **settings)
-    state = loss_scale.initial(config)
+    state = initial_scaler(config)
     found = []
     for finite in finites:
         gradients = {"w": tf.constant([largest if finite else np.nan])}
-        state = loss_scale.advance(config, state, gradients, tf.constant(bool(finite)))
-        found.append(float(loss_scale.current(config, state)))
+        state = next_scaler(config, state, gradients, tf.constant(bool(finite)))
+        found.append(float(loss_scale_of(config, state)))
     return found
 
 

@@ -16,10 +16,17 @@ from rapidfuzz.distance import Levenshtein
 import lm
 from lm.data.corpus.transcripts import marked
 from lm.data.text.tokenizer import Tokenizer
-from lm.data.text.word_filter import WordFilter
-from lm.inference.casing import to_the_models_case
-from lm.inference.rescoring import choice, error_rates, lists, stored
-from lm.inference.rescoring.references import read_references
+from lm.data.text.unknown import WordFilter
+from lm.inference import nbest
+from lm.inference.nbest import error_summary, errors_of, read_references
+from lm.inference.rescore import (
+    DEFAULT_WEIGHTS,
+    read_tuned,
+    save_tuned,
+    to_the_models_case,
+    tuned_for_export,
+    tuned_now,
+)
 from tests.corpus.test_sources import write
 from tests.text.test_pieces_and_words import corpus_of, model_of
 
@@ -30,9 +37,9 @@ def json_lines(*rows):
 
 
 def rates(folder, files, given="lists", references="references"):
-    found = lists.read_lists(write(folder, files) / given, "utf-8")
-    errors = error_rates.errors_of(found, read_references(folder / references, "utf-8", found))
-    return error_rates.summary(errors, errors.groups.starts)
+    found = nbest.read_lists(write(folder, files) / given, "utf-8")
+    errors = errors_of(found, read_references(folder / references, "utf-8", found))
+    return error_summary(errors, errors.groups.starts)
 
 
 @pytest.fixture
@@ -94,10 +101,10 @@ def test_the_recognisers_own_first_is_the_baseline(tmp_path):
 def test_kaldis_graph_cost_is_summed_from_its_parts_or_asked_for(tmp_path):
     write(tmp_path, {"words_text": "u-1 a\n", "acwt": "u-1 10\n", "lmwt.nolm": "u-1 2\n"})
     with pytest.raises(lm.UserError, match=r"lacks the graph's cost.*--score.graph_weight=0"):
-        lists.read_lists(tmp_path, "utf-8")
-    assert lists.read_lists(tmp_path, "utf-8", needs_graph=False) == {"u": [("a", -1, 0, None)]}
+        nbest.read_lists(tmp_path, "utf-8")
+    assert nbest.read_lists(tmp_path, "utf-8", needs_graph=False) == {"u": [("a", -1, 0, None)]}
     write(tmp_path, {"lmwt.lmonly": "u-1 3\n"})
-    assert lists.read_lists(tmp_path, "utf-8") == {"u": [("a", -1, -5, None)]}
+    assert nbest.read_lists(tmp_path, "utf-8") == {"u": [("a", -1, -5, None)]}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +120,7 @@ def test_two_decodings_are_not_pooled(files, tmp_path):
         {f"{home}/{name}": text for home in ("greedy", "wide") for name, text in files.items()},
     )
     with pytest.raises(lm.UserError, match=r"greedy.* and .*wide.* two decodings"):
-        lists.read_lists(tmp_path, "utf-8")
+        nbest.read_lists(tmp_path, "utf-8")
 
 
 def test_one_long_list_pads_no_other(rescore):
@@ -205,7 +212,7 @@ def test_tuning_that_cannot_be_trusted_or_kept_fails_and_leaves_the_weights(
         "references": "u w1 w10\n",
     }
     rescore(files, "--tune")
-    before = stored.read(tmp_path / "export")
+    before = read_tuned(tmp_path / "export")
     assert (
         "cannot be what was said"
         in rescore(files | {"references": "u a b\n"}, "--tune", code=2).err
@@ -214,10 +221,10 @@ def test_tuning_that_cannot_be_trusted_or_kept_fails_and_leaves_the_weights(
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(stored, "write_json", full)
+    monkeypatch.setattr("lm.inference.rescore.write_json", full)
     err = rescore(files, "--tune", code=2).err
     assert "could not be kept: No space" in err and "score.lm_weight=" in err
-    assert stored.read(tmp_path / "export") == before
+    assert read_tuned(tmp_path / "export") == before
 
 
 def test_only_weights_that_were_tuned_for_the_model_are_used_and_exported(trained, command):
@@ -226,18 +233,21 @@ def test_only_weights_that_were_tuned_for_the_model_are_used_and_exported(traine
 
     def exported():
         command(f"--logdir={trained}", "--mode=export", "--export.formats=savedmodel")
-        tuned = stored.read(trained / "export")
+        tuned = read_tuned(trained / "export")
         return tuned and tuned.weights.lm_weight
 
     def tune(folder, weight, saved):
-        tuned = stored.tuned_now(choice.MILD._replace(lm_weight=weight), None, saved)
-        stored.save(folder, tuned, folder != trained)
+        tuned = tuned_now(DEFAULT_WEIGHTS._replace(lm_weight=weight), None, saved)
+        save_tuned(folder, tuned, folder != trained)
 
     for saved, expected in [
         (own, 0.1),
         (own._replace(checksum=None), 0.1),
-        (own._replace(checksum=None, step=100), choice.MILD.lm_weight),
-        (own._replace(checksum="of the same step, trained again"), choice.MILD.lm_weight),
+        (own._replace(checksum=None, step=100), DEFAULT_WEIGHTS.lm_weight),
+        (
+            own._replace(checksum="of the same step, trained again"),
+            DEFAULT_WEIGHTS.lm_weight,
+        ),
     ]:
         tune(trained, 0.1, saved)
         assert model.rescore(records).weights["lm_weight"] == expected
@@ -246,14 +256,14 @@ def test_only_weights_that_were_tuned_for_the_model_are_used_and_exported(traine
     tune(trained / "export", 0.7, own)
     assert exported() == 0.7
     tune(trained, 0.3, own)
-    assert stored.for_an_export(trained, trained / "export", own, True).weights.lm_weight == 0.3
+    assert tuned_for_export(trained, trained / "export", own, True).weights.lm_weight == 0.3
     tune(trained / "export", 0.7, own._replace(checksum="of another run"))
-    assert stored.for_an_export(trained, trained / "export", own, True).weights.lm_weight == 0.3
+    assert tuned_for_export(trained, trained / "export", own, True).weights.lm_weight == 0.3
 
 
 def test_the_bigram_discount_is_the_models_own_after_one_token(_trained, monkeypatch):
     model, texts = lm.load(_trained), ["w0 w3 w24", "", "w9 w3 w5 w0"]
-    monkeypatch.setattr("lm.inference.rescoring.choice.MOST_LOGITS", 2 * len(model.vocabulary))
+    monkeypatch.setattr("lm.inference.rescore.MOST_LOGITS", 2 * len(model.vocabulary))
     records = [{"id": i, "text": x, "acoustic_score": 0} for i, x in enumerate(texts)]
     best = model.rescore(records, lm_weight=0, frequency_discount=0, bigram_discount=1).best
     for text, record in zip(texts, best, strict=True):
@@ -317,9 +327,7 @@ def test_errors_against_choices_are_the_fewest_against_any_of_their_texts():
         choices = [[phrase(2) for _ in range(generator.randint(2, 3))] for _ in range(3)]
         text = " ".join("{ " + " / ".join(x or "@" for x in each) + " }" for each in choices)
         heard = phrase(6)
-        found = error_rates.errors_of(
-            {"u": [lists.Hypothesis(heard, 0)]}, {"u": marked(f"a {text}", "u")}
-        )
+        found = errors_of({"u": [nbest.Hypothesis(heard, 0)]}, {"u": marked(f"a {text}", "u")})
         truths = [" ".join(["a", *x]).split() for x in itertools.product(*choices)]
         expected = min((Levenshtein.distance(x, heard.split()), len(x)) for x in truths)
         assert (found.counts[0], found.lengths[0]) == expected

@@ -10,9 +10,9 @@ import pytest
 
 import lm
 from lm import storage
-from lm.inference.rescoring import choice, lists, stored, tuning
-from lm.inference.rescoring.groups import Groups
-from lm.inference.rescoring.ngram import Ngram
+from lm.inference import nbest, rescore
+from lm.inference.nbest import Groups
+from lm.inference.rescore import Ngram, read_tuned, tune_weights
 from lm.runs.folder import RunFolder
 from tests.corpus.test_sources import write
 
@@ -154,7 +154,7 @@ def test_ids_without_a_reference_are_named(speech, files, trained, command):
 )
 def test_bad_lists_are_refused(content, cause, tmp_path):
     with pytest.raises(lm.UserError, match=cause):
-        lists.read_lists(write(tmp_path, content), "utf-8")
+        nbest.read_lists(write(tmp_path, content), "utf-8")
 
 
 def test_a_real_recognisers_error_rates(corpora, trained, command, tmp_path):
@@ -178,19 +178,19 @@ def test_tuning_finds_a_narrow_valley_at_any_scale():
     weighted = np.pad(weighted, [(0, 0), (0, 1)])
     weighted[..., 3:5] = 0
     weighted[..., 5] = 0.1 * weighted[..., 5] - weighted[..., 0]  # These two nearly cancel.
-    truth = choice.Weights(2, -1, 3, 1, 0, 2)
+    truth = rescore.RescoringWeights(2, -1, 3, 1, 0, 2)
     for scale in (0.1, 1, 30):
-        features = choice.Features(
+        features = rescore.Features(
             scale * np.sort(random.normal(size=(400, 6)))[:, ::-1].ravel(), weighted, groups
         )
         errors = np.ones(2400)
-        errors[features.choices(choice.Weights(*np.multiply(truth, scale)))] = 0
-        found = tuning.tuned(features, errors, choice.MILD, fixed=())
+        errors[features.choices(rescore.RescoringWeights(*np.multiply(truth, scale)))] = 0
+        found = tune_weights(features, errors, rescore.DEFAULT_WEIGHTS, fixed=())
         assert errors[features.choices(found)].mean() < 0.05
         assert (found.graph_weight, found.ngram_weight) == (1, 0)
     assert (
-        tuning.tuned(features, errors, choice.MILD, ["lm_weight"]).lm_weight
-        == choice.MILD.lm_weight
+        tune_weights(features, errors, rescore.DEFAULT_WEIGHTS, ["lm_weight"]).lm_weight
+        == rescore.DEFAULT_WEIGHTS.lm_weight
     )
 
 
@@ -251,4 +251,4 @@ def test_weights_stored_in_format_1_open(tmp_path):
     storage.write_json(
         tmp_path / "rescoring.json", 1, storage.sealed({"step": 5, "weights": weights})
     )
-    assert stored.read(tmp_path)[:3] == ((0.3, 1, 2, 1, 0, 0, 0), None, 5)
+    assert read_tuned(tmp_path)[:3] == ((0.3, 1, 2, 1, 0, 0, 0), None, 5)

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import lm
-from lm import urls
 from lm.data.corpus.prepare import prepare
+from lm.util import urls
 from tests.corpus.test_web import TEXT, serving
 from tests.support import free_port
 

@@ -11,7 +11,7 @@ import pytest
 import lm
 from lm import cli, resolve, storage
 from lm.config.overrides import override
-from lm.data.text.replacements import OPENSEQ2SEQS
+from lm.data.text.tokenizer import OPENSEQ2SEQS
 from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder
 from lm.tasks import choice, task_of

@@ -14,11 +14,11 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import lm
 from lm.cli import compilations
+from lm.evaluation.perplexity import Evaluator
 from lm.export.formats import FORMATS
-from lm.framework import tf
 from lm.runs.folder import RunFolder
-from lm.tasks.language_model.evaluator import Evaluator
 from lm.training.learner import Learner
+from lm.util.framework import tf
 from tests.support import RUN, contents, metrics, write_corpus
 
 

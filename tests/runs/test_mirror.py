@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from lm.runs import mirror
-from lm.runs.remote import Remote
+from lm.runs.mirror import Remote
 from lm.training.learner import Learner
 from tests.support import assert_identical, contents, free_port, wait_for
 

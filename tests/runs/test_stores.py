@@ -13,9 +13,8 @@ from pyftpdlib.servers import FTPServer
 
 from lm import Config, UserError
 from lm.data.corpus.prepare import prepare
-from lm.runs.remote import Remote
+from lm.runs.mirror import Remote
 from tests.corpus.test_sources import write
-from tests.runs.test_mirror import bucket  # noqa: F401
 from tests.support import assert_identical, contents
 from tests.webhdfs import webhdfs
 

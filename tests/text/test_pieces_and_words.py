@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 import lm
 from lm.data.corpus.prepare import prepare
 from lm.data.text import pieces
-from lm.data.text.words import word_of_each_token
-from lm.inference import records, score_formats
-from lm.inference.engine import Scores
+from lm.data.text.tokenizer import word_of_each_token
+from lm.evaluation.perplexity import file_text
+from lm.inference import score
+from lm.inference.engines import Scores
 from lm.inference.inputs import Item
-from lm.inference.scoring import LineScorer
+from lm.inference.score import LineScorer, _cell, as_json, as_table, score_items
 from lm.openseq2seq.processed import REPLACEMENTS
-from lm.tasks.language_model.evaluator import file_text
 
 WORDS = ["and", "the", "said", "Alice", "Mock Turtle", "Queen", "went", "don 't", "x-ray"]
 
@@ -107,13 +107,11 @@ def model_of(corpus):
 
 def results(corpus, line, detailed=False):
     scorer = LineScorer(corpus.tokenizer, Bigrams(corpus))
-    return records.scored(
-        [Item({"text": line}, [line], False)], lambda x: scorer(x, detailed), None
-    )
+    return score_items([Item({"text": line}, [line], False)], lambda x: scorer(x, detailed), None)
 
 
 def table(corpus, line):
-    rows = score_formats.as_table(results(corpus, line, True), corpus.tokenizer)
+    rows = as_table(results(corpus, line, True), corpus.tokenizer)
     return [row[:-1].split("\t") for row in rows][1:]
 
 
@@ -142,7 +140,7 @@ LINES = st.lists(
 @given(LINES)
 def test_the_table_has_a_row_for_each_word_and_they_sum_to_the_score(corpus, line):
     rows = table(corpus, line)
-    assert [row[2] for row in rows] == [*map(score_formats._cell, line.split()), "<eos>"]
+    assert [row[2] for row in rows] == [*map(_cell, line.split()), "<eos>"]
     bits = -model_of(corpus).score(line).log_prob / math.log(2)
     assert sum(float(row[3]) for row in rows) == pytest.approx(bits, abs=1e-4 * len(rows))
     assert not any(row[2].startswith(tuple('=+-@"')) for row in rows)
@@ -240,13 +238,13 @@ def test_a_long_line_is_cut_into_the_same_tokens_and_scored_in_little_memory(cor
         word_of_each_token(corpus.tokenizer, line),
     )
     monkeypatch.setattr(pieces, "RUN_CHARACTERS", 2000)
-    monkeypatch.setattr(score_formats, "PIECE_TOKENS", 100)
-    found = json.loads("".join(score_formats.as_json(results(corpus, line), True)))
+    monkeypatch.setattr(score, "PIECE_TOKENS", 100)
+    found = json.loads("".join(as_json(results(corpus, line), True)))
     assert [each["token"] for each in found["tokens"]] == expected
     assert np.array_equal(word_of_each_token(corpus.tokenizer, line), owners)
     lazy = results(corpus, line)
     tracemalloc.start()
-    collections.deque(score_formats.as_json(lazy, True), 0)
+    collections.deque(as_json(lazy, True), 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 80 * len(expected)

@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
-from lm.config.text import Tokenization
+from lm.config.data import Tokenization
 from lm.data.corpus import reading, sentences
 from lm.data.corpus.prepare import prepare
-from lm.data.text import english, languages
+from lm.data.text import english
+from lm.data.text.numbers import WORDS, SpokenNames
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer
 from tests.text.test_pieces_and_words import LINES, corpus_of, model_of, table
@@ -131,8 +132,8 @@ def test_a_number_of_any_length_is_spelt(language):
 
 
 def test_each_listed_language_has_a_word_for_each_mark():
-    for code, words in languages.WORDS.items():
-        names = languages.SpokenNames(code)
+    for code, words in WORDS.items():
+        names = SpokenNames(code)
         found = [names.amount("12", "5", sign) for sign in ("", *"%$£€")]
         assert len(set(found)) == len(words.split("; ")) == 5
         assert not re.search(r"[\d%/{}]", "".join(found))

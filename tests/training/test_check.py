@@ -4,7 +4,7 @@ import re
 import pytest
 
 from lm.cli import check
-from lm.training.exchange import Exchange
+from lm.training.step import Exchange
 
 SMALL = ["--model.layers=8", "--model.embedding_size=8", "--model.num_sampled=20", "--bptt=8"]
 

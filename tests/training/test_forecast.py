@@ -5,14 +5,14 @@ import pytest
 import lm
 from lm.parallel.replicas import Replicas
 from lm.tasks import task_of
-from lm.training import forecast
+from lm.training import planning
 from tests.support import last_checkpoint, metrics, write_corpus
 
 GIB = 2**30
 
 
 def test_a_plan_foretells_a_run_and_writes_nothing(tiny, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(forecast, "TIMED_SECONDS", 0.1)
+    monkeypatch.setattr(planning, "TIMED_SECONDS", 0.1)
     run = tmp_path / "run"
     flags = [tiny, f"--logdir={run}", "--mode=train_eval", "--num_epochs=0.25", "--iter_size=2"]
     flags += ["--model.layers=200", "--averaging.kind=moving", "--save_checkpoint_steps=6"]
@@ -63,7 +63,7 @@ def test_a_start_says_when_the_warm_up_outlasts_the_run(tiny, command, untrained
 def test_advice_gives_a_batch_that_fits_and_nothing_that_is_followed_already(zipfian):
     def footprint(**changes):
         config = lm.load_config("lstm-wkt103-mixed", {"global_batch_size": None} | changes)
-        return forecast.footprint_of(
+        return planning.footprint_of(
             config, task_of(config).training(zipfian, Replicas(["/CPU:0"]))
         )
 

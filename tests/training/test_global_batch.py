@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.data.pipeline.sharding import Sharding
+from lm.data.batches import Sharding
 from lm.runs.folder import RunFolder
 from tests.support import assert_identical, last_checkpoint
 

@@ -5,14 +5,14 @@ import re
 import pytest
 
 import lm
-from lm.framework import tf
-from lm.kernels import exact
+from lm.evaluation.perplexity import Scorer
+from lm.kernels import softmax
 from lm.kernels.plan import plan_for
 from lm.model.network import zero_state
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
-from lm.tasks.language_model.scorer import Scorer
 from lm.training.learner import Learner
+from lm.util.framework import tf
 from tests.reference import VOCABULARY, random_weights
 from tests.support import traced_step
 
@@ -83,7 +83,7 @@ def test_evaluation_never_holds_a_tensor_larger_than_the_table():
     ]
     config = lm.load_config("lstm-wkt103-mixed")
     plan = plan_for("/GPU:0", config, model_spec(config.model, WORDS), "score")
-    graph = exact.running_softmax.get_concrete_function(*specs, plan.exact.words_at_once).graph
+    graph = softmax.running_softmax.get_concrete_function(*specs, plan.exact.words_at_once).graph
     assert largest(walk(graph)) == WORDS * 320
 
 

@@ -6,9 +6,9 @@ import weakref
 import pytest
 
 import lm
-from lm.framework import tf
-from lm.tasks.language_model.checkpoint import NextTokenEngine
+from lm.inference.checkpoint_engine import NextTokenEngine
 from lm.training.learner import Learner
+from lm.util.framework import tf
 from tests.support import config
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import lm
-from lm.framework import tf
 from lm.runs.folder import RunFolder
 from lm.training.learner import Learner
+from lm.util.framework import tf
 from tests.support import (
     RUN,
     assert_identical,

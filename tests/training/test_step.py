@@ -3,15 +3,15 @@ import pytest
 
 from lm import UserError
 from lm.data.corpus.prepare import prepare
-from lm.framework import tf
 from lm.model.spec import SPELLING
 from lm.model.spelling import spelling_of
 from lm.parallel.start import start
 from lm.runs.checkpoints import weights_in
-from lm.tensors import map_leaves, traced
 from lm.training.learner import Learner
-from lm.training.meter import bytes_exchanged
+from lm.training.reporting import bytes_exchanged
 from lm.training.state import Controls, initial_state
+from lm.util.framework import tf
+from lm.util.tensors import map_leaves, traced
 from tests import reference, support
 from tests.oracle.builder import BatchBuilder
 

@@ -2,8 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lm.training import timing
+from lm.training import planning
 from lm.training.learner import Learner
+from lm.training.planning import SPARE_SECONDS, SPARE_SHARE
 from tests.support import assert_identical
 
 
@@ -17,7 +18,7 @@ def speed(monkeypatch):
         step(*arguments, **more)
 
     monkeypatch.setattr(Learner, "step", timed)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+    monkeypatch.setattr(planning, "time", SimpleNamespace(perf_counter=lambda: machine.now))
     return machine
 
 
@@ -26,7 +27,7 @@ def test_minutes_fix_the_steps_once(speed, tiny, command, tmp_path):
     flags += ["--model.softmax=sampled", "--optimizer.kind=adamw", "--averaging.kind=moving"]
     timed, counted = (f"--logdir={tmp_path / name}" for name in ("timed", "counted"))
     steps = command(*flags, timed, "--train_minutes=1").result["step"]
-    spare = 60 * timing.SPARE_SHARE + timing.SPARE_SECONDS
+    spare = 60 * SPARE_SHARE + SPARE_SECONDS
     assert speed.now == pytest.approx(60 - spare, abs=speed.seconds) and 100 < steps < 105
     command(*flags, counted, f"--max_steps={steps}")
     assert_identical(tmp_path / "timed", tmp_path / "counted")

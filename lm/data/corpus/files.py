@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from lm.errors import Unreadable, UserError
 from lm.storage import explain
+from lm.util.errors import Unreadable, UserError
 
 if TYPE_CHECKING:  # It is slow to import, and scoring stdin has no use for it.
     from fsspec import AbstractFileSystem

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from lm.console import progress
 from lm.data.corpus import reading
 from lm.data.corpus.files import File
 from lm.data.corpus.sources import Source
 from lm.data.corpus.splits import WHOLE
-from lm.errors import UserError
+from lm.util.console import progress
+from lm.util.errors import UserError
 
 LOCATION = "the text that lm.train was given"
 MOST_TEXTS = 100_000_000

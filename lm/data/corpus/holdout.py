@@ -1,17 +1,228 @@
-"""Hold out parts of a text as the validation and test splits, with no copy of them left to train on."""
+"""The validation and test splits, kept apart from the training text."""
 
 import itertools
 import re
+import string
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lm.config.text import Data
-from lm.console import say, warn
-from lm.data.corpus.overlap import ALL_COPIES, LONGEST_LINE, HeldOut, lines_of
+from lm.config.data import Data
 from lm.data.corpus.reading import BLOCK
+from lm.util.console import say, warn
+from lm.util.errors import UserError
+
+# Held-out text that is in the training text too, found by content.
+#
+# A *copy* is a long line, or a long passage over any number of lines. Short lines, such as "Thank you.",
+# recur in any honest split. White space and ASCII letter case are ignored, so a text that was wrapped
+# or tokenized anew is still found.
+
+
+LONG_LINE_WORDS, LONG_LINE_BYTES = 6, 40
+"""Either makes a line long."""
+WINDOW = 64
+"""Passages are compared by hashes of so many bytes."""
+HELD_STRIDE, TRAIN_STRIDE = 3, 8
+PERIOD = HELD_STRIDE * TRAIN_STRIDE
+"""In a copy, the two texts' windows coincide this often. So any of WINDOW + PERIOD bytes is found."""
+FILTERS = 3
+LONGEST_LINE = 4096
+"""A longer one counts as several."""
+MOST_COMPARED_BYTES = 1 << 23
+"""Of a larger split that the user gave, an even sample is compared."""
+ALL_COPIES = (
+    "The text is a few lines or passages over and over, so no part of it is unlike the rest. "
+    "Validation shows only how well those are learnt by heart."
+)
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_LINE = re.compile(
+    rb"[^\n]{0,%d}\n|[^\n]{1,%d}(?= )|[^\n]{1,%d}(?![\x80-\xbf])" % ((LONGEST_LINE,) * 3)
+)
+
+
+def lines_of(text: bytes) -> list[bytes]:
+    """With their ends. A very long one is cut before a space, or else between characters."""
+    return _LINE.findall(text)
+
+
+def normalised(text: bytes) -> bytes:
+    """It keeps the ends of lines."""
+    return text.translate(_LOWER, b" \t\v\f\r")
+
+
+def is_long(line: bytes) -> bool:
+    return len(line.strip()) >= LONG_LINE_BYTES or len(line.split()) >= LONG_LINE_WORDS
+
+
+def _hashes(text: bytes, offset: int = 0) -> NDArray[np.uint64]:
+    """Of the window at every eighth byte from `offset` on."""
+    hashes = np.frombuffer(text[offset : offset + (len(text) - offset) // 8 * 8], "<u8")
+    for words in (1, 2, 4):
+        hashes = (hashes[:-words] + hashes[words:] * np.uint64(2 * words + 1)) * _ODD
+    return hashes
+
+
+def _within(starts: NDArray[np.int64], stops: NDArray[np.int64], size: int) -> NDArray[np.bool_]:
+    """[size] what lies in one of these ranges."""
+    opened, closed = (np.bincount(x.clip(0, size), minlength=size + 1) for x in (starts, stops))
+    return np.cumsum(opened - closed)[:-1] > 0
+
+
+class _Lines:
+    """Some lines, normalised and joined."""
+
+    def __init__(self, lines: Sequence[bytes]) -> None:
+        self.keys = [normalised(line).rstrip(b"\n") for line in lines]
+        self.sizes = np.array(list(map(len, lines)), np.int64)
+        self.ends = np.cumsum(list(map(len, self.keys)), dtype=np.int64)
+
+    def at(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The lines that hold these bytes."""
+        return np.searchsorted(self.ends, places, "right")
+
+    def touching(self, starts: NDArray[np.int64], margin: int = 0) -> NDArray[np.bool_]:
+        """The lines within `margin` bytes of the windows at `starts`."""
+        firsts, lasts = self.at(starts - margin), self.at(starts + WINDOW + margin - 1)
+        return _within(firsts, lasts + 1, len(self.keys))
+
+
+class HeldOut:
+    """An index of held-out lines, which notes their copies in the text that it is shown."""
+
+    def __init__(self, lines: Sequence[bytes]) -> None:
+        self._lines = _Lines(lines)
+        self._keys = set(self._lines.keys) - {b""}
+        self._long = np.array(list(map(is_long, lines)), bool)
+        self._line_copies = dict.fromkeys(itertools.compress(self._lines.keys, self._long), 0)
+        """The bytes of each long line's copies."""
+        text = b"".join(self._lines.keys)
+        hashes = np.zeros(max(0, len(text) - WINDOW + 1), np.uint64)
+        for offset in range(min(8, len(hashes))):
+            hashes[offset::8] = _hashes(text, offset)
+        order = np.argsort(hashes[::HELD_STRIDE], kind="stable") * HELD_STRIDE
+        hashes = hashes[order]
+        # A short line that is repeated, or a row of dashes, makes no passage.
+        repeats = (hashes[1:] == hashes[:-1]) & (np.diff(order) <= HELD_STRIDE * WINDOW)
+        usable = ~np.isin(hashes, hashes[1:][repeats])
+        self._starts = order[usable]
+        self._hashes, self._numbers = np.unique(hashes[usable], return_inverse=True)
+        self._window_copies = np.zeros(len(self._hashes))
+        """Each window's share of the bytes of the lines that hold its copies."""
+        # A Bloom filter spares the search for nearly all windows.
+        self._shift = np.uint64(64 - (8 * len(self._hashes) + 1).bit_length())
+        self._filters = np.zeros((FILTERS, 1 << (64 - int(self._shift))), bool)
+        hashes = self._hashes
+        for marks in self._filters:
+            marks[hashes >> self._shift] = True
+            hashes = hashes * _ODD
+
+    def _candidates(self, hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """The indices of those that may be in the index."""
+        places = np.arange(len(hashes))
+        for marks in self._filters:
+            passed = np.flatnonzero(marks.take((hashes >> self._shift).view(np.int64)))
+            places = places[passed]
+            hashes = hashes[passed] * _ODD
+        return places
+
+    def find(self, block: bytes) -> NDArray[np.bool_] | None:
+        """Which of `lines_of(block)` hold a copy, if any does."""
+        keys = normalised(block).split(b"\n")
+        hashes = _hashes(b"".join(keys))
+        places = self._candidates(hashes)
+        numbers = np.searchsorted(self._hashes, hashes[places]).clip(max=len(self._hashes) - 1)
+        equal = self._hashes[numbers] == hashes[places]
+        if not equal.any() and self._line_copies.keys().isdisjoint(keys):
+            return None
+        lines, starts = _Lines(lines_of(block)), TRAIN_STRIDE * places[equal]
+        holders = lines.at(starts + WINDOW // 2)
+        shares = lines.sizes[holders] / np.bincount(holders)[holders]
+        np.add.at(self._window_copies, numbers[equal], shares)
+        # A copy may reach a little further than its windows.
+        is_held_out = np.array([key in self._keys for key in lines.keys], bool)
+        found = lines.touching(starts) | (lines.touching(starts, PERIOD) & is_held_out)
+        for number, key in enumerate(lines.keys):
+            if key in self._line_copies:
+                self._line_copies[key] += lines.sizes[number]
+                found[number] = True
+        return found
+
+    def _of_whole_lines(self) -> NDArray[np.int64]:
+        return np.array([self._line_copies.get(key, 0) for key in self._lines.keys]) * self._long
+
+    def copies(self) -> NDArray[np.float64]:
+        """For each line, about how many bytes the lines have that hold its copies."""
+        lines, shares = self._lines, self._window_copies[self._numbers]
+        starts = self._starts[shares > 0]
+        in_passages = np.bincount(lines.at(self._starts + WINDOW // 2), shares, len(lines.keys))
+        at_least = lines.sizes * lines.touching(starts, PERIOD)
+        return np.max([in_passages, at_least, self._of_whole_lines()], 0).astype(np.float64)
+
+    def copied_bytes(self) -> NDArray[np.float64]:
+        """For each line, how many of its own bytes have a copy."""
+        lines, starts = self._lines, self._starts[self._window_copies[self._numbers] > 0]
+        covered = _within(starts, starts + WINDOW, int(lines.ends[-1]))
+        counts = np.diff(np.append(0, np.cumsum(covered))[lines.ends], prepend=0)
+        shares = counts / np.maximum(1, np.diff(lines.ends, prepend=0))
+        return np.asarray(lines.sizes * np.where(self._of_whole_lines(), 1, shares), np.float64)
+
+
+def overlap_error(split: str, share: float, held: str, training: str) -> UserError:
+    return UserError(
+        f"{share:.0%} of the {split} split ({held}) is in the training text too ({training}), so its "
+        "figures would flatter the model. Take that text out of one of the two. If your text truly "
+        "repeats itself so much, raise --data.max_overlap."
+    )
+
+
+def _sample(blocks: Iterable[str]) -> list[bytes]:
+    kept: list[bytes] = []
+    stride, size = 1, 0
+    for number, block in enumerate(blocks):
+        if number % stride == 0:
+            kept.append(block.encode())
+            size += len(kept[-1])
+        if size > MOST_COMPARED_BYTES:
+            kept = kept[::2]
+            stride *= 2
+            size = sum(map(len, kept))
+    return lines_of(b"".join(kept))
+
+
+class GivenSplits:
+    """The held-out splits that the user gave, to be compared with the training text as that is read."""
+
+    def __init__(self, splits: Iterable[tuple[str, str, Iterable[str]]], most: float) -> None:
+        """`splits` are each one's name, its files' names and its text. `most` is `data.max_overlap`."""
+        self._most, self._training_files = most, dict[str, int]()
+        self._splits = [(split, files, _sample(blocks)) for split, files, blocks in splits]
+        self._index = HeldOut([line for _, _, lines in self._splits for line in lines])
+
+    def compare(self, block: str, file: str) -> None:
+        if self._splits and (found := self._index.find(block.encode())) is not None:
+            self._training_files[file] = self._training_files.get(file, 0) + int(found.sum())
+
+    def check(self) -> None:
+        """Refuse a split of which too much has been found so far."""
+        if not self._training_files:
+            return
+        copied = self._index.copied_bytes()
+        for split, files, lines in self._splits:
+            own, copied = np.split(copied, [len(lines)])
+            if (share := own.sum() / max(1, sum(map(len, lines)))) > self._most:
+                names = sorted(self._training_files, key=lambda x: -self._training_files[x])
+                raise overlap_error(
+                    split, share, files, ", ".join(names[:3] + ["..."] * (len(names) > 3))
+                )
+
+
+# Hold out parts of a text as the validation and test splits, with no copy of them left to train on.
+
 
 SHARE = 0.05
 MOST_BLOCKS, SMALLEST_BLOCK = 64, 512

@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 from lm.config import Config
-from lm.console import say
 from lm.data.corpus import vocabulary
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.splits import SPLITS
@@ -23,7 +22,8 @@ from lm.data.corpus.store import ID_TYPE, Ingredient, Size, Writer
 from lm.data.corpus.texts import Texts
 from lm.data.text import pieces
 from lm.data.text.tokenizer import Ids, Tokenizer
-from lm.errors import UserError
+from lm.util.console import say
+from lm.util.errors import UserError
 
 RUN_TOKENS, FEWEST_RUNS = 1024, 400
 """Sources take turns in runs of about so many tokens, or of fewer in a short text."""

@@ -6,11 +6,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lm import urls
 from lm.config import Config
+from lm.config.data import FORMER_SPLITS
 from lm.config.overrides import defaults, override, without_secrets
-from lm.config.text import FORMER_SPLITS
-from lm.console import say, warn
 from lm.data.corpus import given, mixing, reading, sources, vocabulary
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.reuse import cached, work_folder
@@ -20,10 +18,12 @@ from lm.data.corpus.store import GIVEN, MANIFEST, Corpus, Writer
 from lm.data.corpus.texts import Texts
 from lm.data.text import spoken
 from lm.data.text.tokenizer import Tokenizer
-from lm.errors import Damaged, Unreadable, UserError
 from lm.places import data_folder
-from lm.setting import Is
 from lm.storage import digest, read_json, write_json
+from lm.util import urls
+from lm.util.console import say, warn
+from lm.util.errors import Damaged, Unreadable, UserError
+from lm.util.setting import Is
 
 Opened = tuple[str, Splits, Path]
 """A source's name, its files, and a folder for its work."""

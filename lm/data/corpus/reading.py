@@ -13,11 +13,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from lm.console import note, warn
-from lm.data.corpus import tables, tfrecords, transcripts
-from lm.data.corpus.compression import decompressed
+from lm.data.corpus import transcripts
 from lm.data.corpus.files import File, errors_named, no_text
-from lm.errors import UserError
+from lm.data.corpus.formats import (
+    DELIMITERS,
+    TFRECORD_NAME,
+    decompressed,
+    is_tfrecord_header,
+    suffix_by_header,
+    table_rows,
+    tfrecord_examples,
+)
+from lm.util.console import note, warn
+from lm.util.errors import UserError
 
 BLOCK = 1 << 18
 JSON_LINES = (".jsonl", ".ndjson", ".json", ".jsonlines")
@@ -166,7 +174,7 @@ def _from_table(file: File, encoding: str, fields: Sequence[str], suffix: str) -
         with file.open() as raw, decompressed(raw, file.name) as (stream, _):
             yield from (f"{line}\n" for line in in_lines(decoded(stream, file.name, encoding)))
 
-    return tables.records(lines, file.name, fields, suffix, file.has_blank_rows)
+    return table_rows(lines, file.name, fields, suffix, file.has_blank_rows)
 
 
 def _without_article_tags(pieces: Iterable[str]) -> Iterator[str]:
@@ -186,7 +194,7 @@ def _table_by_header(file: File, start: str, field: str) -> str | None:
     if field == "text":
         return None
     header = start.lstrip("\n").partition("\n")[0]
-    suffix = tables.suffix_by_header(header, field)
+    suffix = suffix_by_header(header, field)
     if file.is_stdin or file.is_pipe:  # A table is read more than once.
         if suffix and header.strip(' "').casefold() != field.casefold():
             raise UserError(f"{file.name} is a table with the column '{field}'. Give it as a file.")
@@ -226,14 +234,14 @@ def read_content(file: File, encoding: str, fields: Sequence[str]) -> Iterator[R
                 "Lines, CSV, TSV, TFRecords or parquet; all but the last may be compressed as gz, "
                 "bz2, xz or zst."
             )
-        if re.search(tfrecords.NAME, file.name) or tfrecords.is_header(stream.peek(BLOCK)):
-            for place, found in tfrecords.records(stream, file.name):
+        if re.search(TFRECORD_NAME, file.name) or is_tfrecord_header(stream.peek(BLOCK)):
+            for place, found in tfrecord_examples(stream, file.name):
                 yield place, {field: as_text(value, encoding) for field, value in found.items()}
             return
         if suffix == ".parquet":
             yield from _from_parquet(stream, file.name, () if file.has_blank_rows else fields)
             return
-        if suffix in tables.DELIMITERS:
+        if suffix in DELIMITERS:
             yield from _from_table(file, encoding, fields, suffix)
             return
         pieces = decoded(stream, file.name, encoding, file.is_pipe)

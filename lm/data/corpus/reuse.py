@@ -9,10 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lm.console import say, warn
 from lm.data.corpus.store import Corpus, Writer
-from lm.errors import Damaged
 from lm.storage import PARTIAL, atomic_folder, digest
+from lm.util.console import say, warn
+from lm.util.errors import Damaged
 
 RULES = "4-"
 """Begins a corpus's origin. It changes when the same files would be read in another way."""

@@ -16,11 +16,11 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lm.data.corpus import splits, web, wikitext
-from lm.data.corpus.compression import decompressed
 from lm.data.corpus.files import File, errors_named, file_system
+from lm.data.corpus.formats import decompressed
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
-from lm.errors import UserError
 from lm.storage import digest
+from lm.util.errors import UserError
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 STAMP_KEYS = (

@@ -7,10 +7,10 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from lm.console import note
-from lm.data.corpus import tfrecords
 from lm.data.corpus.files import KALDI_FILES, File
-from lm.errors import UserError
+from lm.data.corpus.formats import TFRECORD_NAME
+from lm.util.console import note
+from lm.util.errors import UserError
 
 SPLITS = ("train", "valid", "test")
 WHOLE = "whole"
@@ -115,7 +115,7 @@ def _are_books(files: list[File], has_valid: bool) -> bool:
 
 def _without_side_files(files: list[File]) -> list[File]:
     """TensorFlow Datasets keeps features, labels and vocabularies beside its records."""
-    records = {x.name for x in files if re.search(tfrecords.NAME, x.name)}
+    records = {x.name for x in files if re.search(TFRECORD_NAME, x.name)}
     infos = (x.name for x in files if posixpath.basename(x.name) == "dataset_info.json")
     folders = set(map(posixpath.dirname, infos)) & set(map(posixpath.dirname, records))
     return [x for x in files if x.name in records or posixpath.dirname(x.name) not in folders]

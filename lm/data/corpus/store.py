@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import INHERITED_FILTERS, PIECE_MODEL, UNK, WORD_LIST, Ids, Tokenizer
-from lm.errors import Damaged, UserError
 from lm.storage import digest, read_json, seal_holds, sealed, sha256, write_json, write_text
+from lm.util.errors import Damaged, UserError
 
 FORMAT = 4
 """Format 2 adds labels, 3 a mix's sources, and 4 the held-out splits' unknown words."""

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lm.config import Config
-from lm.config.text import Data
-from lm.console import progress
+from lm.config.data import Data
 from lm.data.corpus import holdout, reading, splits
 from lm.data.corpus.files import File
-from lm.data.corpus.overlap import GivenSplits
+from lm.data.corpus.holdout import GivenSplits
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer, composed
-from lm.errors import UserError
+from lm.util.console import progress
+from lm.util.errors import UserError
 
 
 def read_text(files: Iterable[File], config: Config, spoken: Spoken) -> Iterator[str]:

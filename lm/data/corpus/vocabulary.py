@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lm.config import Config
-from lm.config.text import MAX_VOCABULARY, Tokenization
+from lm.config.data import Tokenization
 from lm.data.corpus import reading
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.store import Size
@@ -21,7 +21,8 @@ from lm.data.text import pieces
 from lm.data.text.pieces import NOT_SERVED
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed
-from lm.errors import UserError
+from lm.util.errors import UserError
+from lm.util.setting import MAX_VOCABULARY
 
 MAX_WORD_LENGTH = 10_000
 MAX_DISTINCT = 30_000_000

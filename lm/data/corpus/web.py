@@ -17,8 +17,8 @@ from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 import requests
 import urllib3
 
-from lm.console import progress
 from lm.storage import atomic_file
+from lm.util.console import progress
 
 SILENT_SECONDS = 60
 """A download may take any time, but not be silent for longer."""

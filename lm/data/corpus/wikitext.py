@@ -5,12 +5,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lm.console import say, warn
 from lm.data.corpus import reading, web
 from lm.data.corpus.files import File
-from lm.errors import UserError
 from lm.places import data_folder
 from lm.storage import PARTIAL, atomic_folder
+from lm.util.console import say, warn
+from lm.util.errors import UserError
 
 MIRROR = "https://wikitext.smerity.com"
 HUB = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.data.text.numbers import Names, Rule, apart, pattern
-from lm.errors import UserError
+from lm.util.errors import UserError
 
 TITLES = {"mr": "mister", "mrs": "missus", "ms": "miss", "dr": "doctor", "messrs": "messieurs"}
 ONLY_WITH_A_STOP = {

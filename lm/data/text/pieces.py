@@ -12,8 +12,8 @@ from typing import Any
 
 import sentencepiece
 
-from lm.config.text import Tokenization
-from lm.errors import UserError
+from lm.config.data import Tokenization
+from lm.util.errors import UserError
 
 DEFAULT_SIZE = 8000
 SAMPLE_CHARACTERS = 20_000_000

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from lm.config.text import Tokenization
-from lm.data.text import languages, numbers
+from lm.config.data import Tokenization
+from lm.data.text import numbers
 from lm.data.text.earlier_editions import FirstEdition, second_edition
 from lm.data.text.english import MAY_CHANGE, English
-from lm.data.text.numbers import UNSPACED, Rule
+from lm.data.text.numbers import UNSPACED, Rule, check_language, rules_for_language
 
 EDITION = 3
 SETTINGS = {"split_sentences", "spell_out", "drop_punctuation", "case", "language"}
@@ -56,7 +56,7 @@ class Spoken:
             return Spoken()
         if not spoken.spell_out:
             return spoken
-        languages.check(spoken.language)
+        check_language(spoken.language)
         return replace(spoken, conventions=numbers.conventions(spoken.language))
 
     def __bool__(self) -> bool:
@@ -108,7 +108,7 @@ class Spoken:
             return English(self.language).rules
         if self.edition == 2:
             return second_edition(self.language, self.conventions)
-        return languages.rules_for(self.language, self.conventions)
+        return rules_for_language(self.language, self.conventions)
 
 
 def _without_marks(match: re.Match[str]) -> str:

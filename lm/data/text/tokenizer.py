@@ -1,4 +1,4 @@
-"""Text to ids and back. A tokenizer is a way of cutting text and a list of tokens in id order."""
+"""What a model needs besides its tokenizer. NumPy goes in, and NumPy comes out."""
 
 import re
 import sys
@@ -15,9 +15,15 @@ from numpy.typing import NDArray
 from lm.data.text import pieces
 from lm.data.text.numbers import Rule
 from lm.data.text.spoken import EDITION, Spoken
-from lm.data.text.unknown import SpellingModel
-from lm.data.text.word_filter import WordFilter, packed, unpacked
+from lm.data.text.unknown import SpellingModel, WordFilter, packed, unpacked
 from lm.storage import digest, read_json, write_json
+from lm.util.console import warn
+
+Floats = NDArray[np.float32]
+
+
+# Text to ids and back. A tokenizer is a way of cutting text and a list of tokens in id order.
+
 
 FORMAT = 4
 """Format 2 adds `spoken`, 3 its edition, and 4 the third edition and pieces of composed text."""
@@ -250,3 +256,105 @@ class Tokenizer:
             content["inherited_filters"] = list(unpacked((folder / INHERITED_FILTERS).read_bytes()))
         content["spoken"] = Spoken(**content.get("spoken", {}))
         return Tokenizer(**content)
+
+
+# Which word each token belongs to, by its place in the line and never by how it is spelt.
+
+
+WORD = re.compile(r"\S+|\n")
+"""The words of `str.split`, and the ends of lines."""
+Numbers = NDArray[np.int32]
+
+
+def words_of(line: str) -> Iterator[str]:
+    return (match[0] for match in WORD.finditer(line))
+
+
+def _owners(line: str, spaces_follow: bool) -> Numbers:
+    """The number of the word that owns each character, and one more entry for the line's end. A
+    space goes with the word after it, or with the one before if `spaces_follow` their word."""
+    owners = np.zeros(len(line) + 1, np.int32)
+    edges = (match.start() if spaces_follow else match.end() for match in WORD.finditer(line))
+    owners[np.fromiter(edges, np.int64)] = 1
+    np.cumsum(owners, out=owners)
+    return np.maximum(owners - 1, 0) if spaces_follow else owners
+
+
+def _rewritten(line: str, owners: Numbers, rule: Rule) -> tuple[str, Numbers]:
+    """What replaces a match goes with the match's first word."""
+    (pattern, replacement), parts, done = rule, [], 0
+    for match in re.finditer(pattern, line):
+        first = match.start() + (len(match[0]) - len(match[0].lstrip()) if match[0].strip() else 0)
+        new = replacement(match) if callable(replacement) else match.expand(replacement)
+        parts += [owners[done : match.start()], np.repeat(owners[first], len(new))]
+        done = match.end()
+    return re.sub(pattern, replacement, line), np.concatenate([*parts, owners[done:]])
+
+
+def word_of_each_token(tokenizer: Tokenizer, line: str) -> Numbers:
+    """For `tokenizer.split(line + "\\n")`. The line's end is one past the last word. A piece that
+    spans two words goes with the first."""
+    end = sum(1 for _ in WORD.finditer(line))
+    text = tokenizer.before_rules(line) + "\n"
+    owners = _owners(text, tokenizer.spaces_follow)
+    owners[-2:] = end
+    for rule in tokenizer.rules:
+        text, owners = _rewritten(text, owners, rule)
+    return owners[np.fromiter(tokenizer.starts(text), np.int64)]
+
+
+# Warn when most of a text is unknown to the vocabulary: its scores then say little about it.
+
+
+WARNING_SHARE = 0.3
+"""Held-out text of a small corpus comes to about half of this."""
+BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def _likely_cause(tokenizer: Tokenizer) -> str:
+    letters = "".join(token for token in tokenizer.tokens[:2000] if not token.startswith("<"))
+    upper, lower = (sum(map(test, letters)) for test in (str.isupper, str.islower))
+    if upper + lower and min(upper, lower) <= 0.02 * (upper + lower):
+        case = "upper" if upper > lower else "lower"
+        return f"The vocabulary is in {case} case; if the text is not, that is the likely cause"
+    return (
+        "The likely cause is text in another case, language or script, or a very small vocabulary"
+    )
+
+
+def warn_if_unknown(tokenizer: Tokenizer, counts: NDArray[np.int64], what: str) -> bool:
+    """`counts` say how often each id occurs in the text; ends of lines are left out."""
+    seen = [
+        (tokenizer.tokens[i], counts[i])
+        for i in np.flatnonzero(counts).tolist()
+        if i != tokenizer.eos
+    ]
+    total = sum(count for _, count in seen)
+    unknown = sum(count for token, count in seen if token == UNK)
+    in_bytes = sum(
+        count for token, count in seen if tokenizer.piece_model and BYTE.fullmatch(token)
+    )
+    if unknown + in_bytes <= WARNING_SHARE * total:
+        return False
+    how = "spelt in single bytes, for want of pieces" if in_bytes > unknown else f"unknown ({UNK})"
+    warn(
+        f"{(unknown + in_bytes) / total:.2%} of the tokens of {what} are {how}, so the model's scores "
+        f"say little about it. {_likely_cause(tokenizer)}."
+    )
+    return True
+
+
+# `tokenizer.replacements`: which of its patterns would give away what they were written to hide.
+
+
+OPENSEQ2SEQS = (("@-@", "-"), ("-", " - "), ("etc .", "etc."), ("n 't", " n't"))
+_RANGE = re.compile(r"(?:\\u\w{4}|\\x\w\w|\w)-(?:\\u\w{4}|\\x\w\w|\w)")
+_SYNTAX = re.compile(r"\\[dDwWsSbBAZnrtfv1-9]|\{\d*,?\d*\}|\(\?(P<\w+>|P=\w+|[aiLmsux-]+[:)])")
+
+
+def spells_text(pattern: str) -> bool:
+    """Whether it has two letters or digits of its own, as a name has and `[0-9]{3}-\\d+` has not."""
+    if any(pattern == public for public, _ in OPENSEQ2SEQS):
+        return False
+    bare = re.sub(r"(?<!\\)\[[^]]+]", lambda within: _RANGE.sub("", within[0]), pattern)
+    return sum(map(str.isalnum, _SYNTAX.sub("", bare))) >= 2

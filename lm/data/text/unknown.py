@@ -1,14 +1,17 @@
-"""What a token costs beyond the <unk> that it became: its spelling.
+"""Words that a model does not know: the cost of their spelling, and a filter of those that it does."""
 
-Without that, a model would seem the better the fewer words it knew. The spelling model is an n-gram of
-UTF-8 bytes with Witten-Bell smoothing. It is learnt from the vocabulary alone, which every run and every
-export has, and its probabilities sum to 1 over all strings of bytes.
-"""
-
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+# What a token costs beyond the <unk> that it became: its spelling.
+#
+# Without that, a model would seem the better the fewer words it knew. The spelling model is an n-gram of
+# UTF-8 bytes with Witten-Bell smoothing. It is learnt from the vocabulary alone, which every run and every
+# export has, and its probabilities sum to 1 over all strings of bytes.
+
 
 ORDER = 5
 MOST_TOKENS = 50_000
@@ -76,3 +79,50 @@ class SpellingModel:
         encoded = _encoded(tokens)
         of_bytes = np.concatenate([self._of_bytes(each) for each in _ngrams(encoded)])
         return np.add.reduceat(of_bytes, np.cumsum([0, *(len(x) + 1 for x in encoded[:-1])]))
+
+
+# Which words training saw, without the words: a Bloom filter, for an export.
+#
+# It lists nothing. It says whether a given word is in it, and says so wrongly of one in a thousand.
+
+
+BITS_A_WORD, PROBES, SALT_BYTES = 15, 10, 16
+LENGTH_BYTES = 8
+
+
+class WordFilter:
+    def __init__(self, content: bytes) -> None:
+        """`content` is the salt, and then the bits."""
+        self.content = content
+        self._salt, self._bits = content[:SALT_BYTES], content[SALT_BYTES:]
+
+    @staticmethod
+    def of(words: Sequence[str]) -> "WordFilter":
+        """The salt follows from all of the words, so that exporting twice gives the same scores."""
+        salt = hashlib.sha256("\n".join(words).encode()).digest()[:SALT_BYTES]
+        bits = np.zeros(-(-max(BITS_A_WORD * len(words), 1024) // 8) * 8, bool)
+        empty = WordFilter(salt + bytes(len(bits) // 8))
+        for word in words:
+            bits[empty._places(word)] = True
+        return WordFilter(salt + np.packbits(bits, bitorder="little").tobytes())
+
+    def _places(self, word: str) -> list[int]:
+        digest = hashlib.blake2b(
+            word.encode(errors="replace"), digest_size=4 * PROBES, salt=self._salt
+        )
+        return [x % (8 * len(self._bits)) for x in np.frombuffer(digest.digest(), "<u4").tolist()]
+
+    def __contains__(self, word: str) -> bool:
+        return all(self._bits[place >> 3] >> (place & 7) & 1 for place in self._places(word))
+
+
+def packed(filters: Iterable[WordFilter]) -> bytes:
+    """Several in one file, each after its length. Filters of different salts cannot be merged."""
+    return b"".join(len(x.content).to_bytes(LENGTH_BYTES, "little") + x.content for x in filters)
+
+
+def unpacked(content: bytes) -> Iterator[WordFilter]:
+    while content:
+        end = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES], "little")
+        yield WordFilter(content[LENGTH_BYTES:end])
+        content = content[end:]

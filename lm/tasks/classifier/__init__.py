@@ -10,19 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config, merge
-from lm.console import say
 from lm.data.corpus.store import Corpus
-from lm.model.initial import initial_params
-from lm.model.spec import INPUT_TABLE, model_spec
-from lm.model.transfer import check_shapes, ids_before, warn_of_unshaped_changes
-from lm.parts.heads.layout import Layout
-from lm.parts.weights import HostParams
+from lm.model.heads import Layout
+from lm.model.spec import INPUT_TABLE, initial_params, model_spec
+from lm.model.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.setting import In
 from lm.tasks.base import Task, Training
-from lm.tasks.classifier.model import NOT_A_LANGUAGE_MODEL, Classifier
 from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, classifier_spec
-from lm.tensors import Params
+from lm.tasks.transfer import check_shapes, ids_before, warn_of_unshaped_changes
+from lm.util.console import say
+from lm.util.tensors import Params
 
 if TYPE_CHECKING:
     from lm.data.corpus.prepare import Reader
@@ -81,16 +78,16 @@ class ClassifierTask(Task):
         return {}
 
     def validate(self, corpus: Corpus, replicas: Replicas, params: list[Params]) -> dict[str, Any]:
-        from lm.tasks.classifier.reader import TextReader, accuracy
+        from lm.tasks.classifier.training import TextReader, accuracy
 
         spec = self.spec(len(corpus.counts), corpus.classes)
         reader = TextReader(self.config, spec, corpus.tokenizer.eos, replicas.devices[0])
         return accuracy(reader, replicas, params, corpus.examples("valid"), "valid")
 
     def training(self, corpus: Corpus, replicas: Replicas) -> Training:
-        from lm.tasks.classifier.classes import Classes
+        from lm.tasks.classifier.training import ClassifierTraining
 
-        return Classes(self.config, corpus, replicas)
+        return ClassifierTraining(self.config, corpus, replicas)
 
 
 def _word_vectors(weights: HostParams, layout: Layout) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""A classifier's batches: whole texts, each padded at its end. W is the number of windows."""
+"""A classifier's batches, as a function of the seed and the step."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,15 +8,70 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
+from lm.data.batches import Batch, Mapped, Microbatch, Pipeline, Sample, Sharding
 from lm.data.corpus.store import Examples
-from lm.data.pipeline import buckets
-from lm.data.pipeline.batch import Batch, Microbatch, Sample
-from lm.data.pipeline.dataset import Mapped, Pipeline
-from lm.data.pipeline.draws import step_draws
-from lm.data.pipeline.sharding import Sharding
-from lm.framework import tf
-from lm.tasks.classifier.order import Texts, framed
-from lm.tensors import Tensor
+from lm.data.pipeline import (
+    SURVEYED_STEPS,
+    bucket_for,
+    bucket_sizes,
+    distinct,
+    epoch_generator,
+    indices_in,
+    padded,
+    step_draws,
+)
+from lm.data.text.tokenizer import Ids
+from lm.tasks.classifier.pooling import framed
+from lm.util.framework import tf
+from lm.util.tensors import Tensor
+
+# Which texts a classifier reads at a step: some of like length, from the seed and the step alone.
+#
+# Each is padded at its end to a part of a window, or to whole windows. W is the number of windows.
+
+
+SORTED_BATCHES = 50
+"""An epoch's texts are shuffled, and then sorted by length within so many batches at a time."""
+
+
+def in_windows(texts: Sequence[Ids], windows: int, time: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The ids, and how many of its text's are left at each: both `[W, T, texts]`."""
+    ids = np.zeros((windows * time, len(texts)), np.int64)
+    for column, text in zip(ids.T, texts, strict=True):
+        column[: len(text)] = text
+    left = np.array(list(map(len, texts))) - np.arange(len(ids))[:, None]
+    return ids.reshape(windows, time, -1), left.reshape(windows, time, -1)
+
+
+class BatchSampler:
+    def __init__(self, ends: NDArray[np.int64], rows: int, config: Config) -> None:
+        self.config, self.rows = config, rows
+        self.steps_per_epoch = -(-len(ends) // rows)
+        self.lengths = np.minimum(np.diff(ends, prepend=0), config.classifier.max_tokens + 1) + 1
+        """Of each text, once it is `framed`."""
+        self._epoch = functools.lru_cache(1)(self._arranged)
+
+    def _arranged(self, epoch: int) -> NDArray[np.int64]:
+        """`[steps, rows]` numbers of texts. A few come twice, to fill the last batch."""
+        random = epoch_generator(self.config, epoch)
+        order = np.resize(random.permutation(len(self.lengths)), self.steps_per_epoch * self.rows)
+        groups = np.arange(len(order)) // (SORTED_BATCHES * self.rows)
+        order = order[np.lexsort((self.lengths[order], groups))]
+        return random.permutation(order.reshape(-1, self.rows))
+
+    def members(self, step: int) -> NDArray[np.int64]:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        members: NDArray[np.int64] = self._epoch(epoch)[index]
+        return members
+
+    def windows(self, step: int) -> tuple[int, int]:
+        """How many, and how long."""
+        longest, bptt = int(self.lengths[self.members(step)].max()), self.config.bptt
+        time = next((x for x in (bptt // 4, bptt // 2) if x >= longest), bptt)
+        return -(-longest // time), time
+
+
+# A classifier's batches: whole texts, each padded at its end. W is the number of windows.
 
 
 class Order(NamedTuple):
@@ -47,7 +102,7 @@ class TextPipeline(Pipeline[Order]):
     ) -> None:
         self.config, self.examples, self.vocab_size, self.eos = config, examples, vocab_size, eos
         self.sharding = Sharding.of(config, replicas)
-        self.texts = Texts(examples.ends, self.sharding.global_batch, config)
+        self.texts = BatchSampler(examples.ends, self.sharding.global_batch, config)
         self.steps_per_epoch = self.texts.steps_per_epoch
         self.tokens_a_row = float(self.texts.lengths.mean())
         self._ids = Mapped(examples.ids)
@@ -73,8 +128,8 @@ class TextPipeline(Pipeline[Order]):
             ids = tf.where(
                 (now > 0) & (left > 0), read, np.int64(self.eos)
             )  # Padding adds no word.
-            touched = buckets.distinct(tf.reshape(ids, [-1]), self.vocab_size)
-            touched = buckets.padded(touched, tf.constant(sizes), self.vocab_size)
+            touched = distinct(tf.reshape(ids, [-1]), self.vocab_size)
+            touched = padded(touched, tf.constant(sizes), self.vocab_size)
             left = tf.cast(left, tf.float32)
 
             def of_a_replica(rows: NDArray[np.int64]) -> HostTexts:
@@ -99,7 +154,7 @@ class TextPipeline(Pipeline[Order]):
             tf.ensure_shape(batch.ids * real, sizes),
             batch.labels,
             tf.constant(rows),
-            tf.ensure_shape(buckets.indices_in(batch.touched, batch.ids) * real, sizes),
+            tf.ensure_shape(indices_in(batch.touched, batch.ids) * real, sizes),
             tokens_left=left,
             row_weights=None if weights is None else tf.constant(weights),
         )
@@ -114,5 +169,5 @@ class TextPipeline(Pipeline[Order]):
             texts = map(self.examples.text, self.texts.members(step))
             return len(np.unique(np.concatenate([framed(x, self.eos, most) for x in texts])))
 
-        sizes = list(map(distinct, range(min(buckets.SURVEYED_STEPS, self.steps_per_epoch))))
-        return buckets.sizes_from(min(buckets.size_for(sizes), self.vocab_size))
+        sizes = list(map(distinct, range(min(SURVEYED_STEPS, self.steps_per_epoch))))
+        return bucket_sizes(min(bucket_for(sizes), self.vocab_size))

@@ -1,23 +1,104 @@
-"""Labelled texts as people keep them: rows of a table, or files in a folder for each class."""
+"""Labelled texts: how they are stored, how their labels become classes, and how they are cut into tokens."""
 
 import itertools
 import math
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from lm.config import Config
-from lm.console import note
-from lm.data.corpus import reading, splits, tables, tfrecords
+from lm.data.corpus import reading, splits
 from lm.data.corpus.files import File
-from lm.data.corpus.splits import SPLITS, Splits
-from lm.data.text.tokenizer import composed
-from lm.errors import UserError
-from lm.tasks.classifier.class_names import folded
+from lm.data.corpus.formats import DELIMITERS, TFRECORD_NAME
+from lm.data.corpus.splits import SPLITS, Splits, natural
+from lm.data.text.tokenizer import Ids, Tokenizer, composed
+from lm.util.console import note, warn
+from lm.util.errors import UserError
 
-TABLES = {*reading.JSON_LINES, *tables.DELIMITERS, ".parquet"}
+# From labels, as people type them, to classes.
+
+
+SEPARATOR = re.compile(r"\s*[,;|\n]\s*")
+A_LIST = re.compile(r"""\[\s*(['"]|\d).*[,\s].*]""", re.DOTALL)
+
+
+def folded(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+
+
+def classes_of(counts: Mapping[str, int]) -> list[str]:
+    """Labels that differ only in case are one class, which takes the commonest spelling."""
+    spellings: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: -counts[label]):
+        spellings.setdefault(folded(label), label)
+    for key, label in spellings.items():
+        if key.endswith(".") and (other := spellings.get(key.rstrip("."))):
+            warn(f"The labels {label!r} and {other!r} are taken as different classes.")
+    for key, label in spellings.items():
+        if " " in key and spellings.keys() >= set(key.split()):
+            warn(
+                f"A label such as {label!r} is one class, though each of its words is a class too."
+            )
+            break
+    return sorted(spellings.values(), key=natural)
+
+
+def numbers(classes: Sequence[str]) -> dict[str, int]:
+    """By each class's name, and by its `folded` name."""
+    return {form(name): i for form in (folded, str) for i, name in enumerate(classes)}
+
+
+def refuse_several(places: Mapping[str, str]) -> None:
+    """`places` say where each label was first seen. A comma alone proves nothing: "Arts, Crafts" may
+    be one class. A part that is a label too does, and so do the same parts in another order."""
+    labels, orders = set(map(folded, places)), dict[frozenset[str], list[str]]()
+    for label, place in places.items():
+        parts = [folded(x) for x in SEPARATOR.split(label) if x]
+        in_a_row = len(parts) > 1 and (
+            not labels.isdisjoint(parts) or orders.setdefault(frozenset(parts), parts) != parts
+        )
+        if in_a_row or A_LIST.fullmatch(label):
+            raise UserError(
+                f"{place}: {label[:60]!r} holds several labels, and a classifier gives a text one "
+                "class. Keep one label for each text, or train a yes-or-no classifier for each label. "
+                "If it is one class, join its parts with + or _."
+            )
+
+
+# A text as a classifier reads it: as one line, in words that its vocabulary is likely to have.
+
+
+LINE_BREAK_TAG = re.compile(r"<br ?/?>")
+WORD_PARTS = re.compile(r"\w+?(?=n't\b)|n't\b|'\w{1,2}\b|\w+|\S", re.IGNORECASE)
+
+
+def as_line(text: str) -> str:
+    return " ".join(LINE_BREAK_TAG.sub(" ", text).split()) + "\n"
+
+
+def _known_parts(word: str, tokenizer: Tokenizer) -> Iterator[str]:
+    """Word vocabularies mostly come from text whose punctuation was set apart."""
+    index = tokenizer.index
+    parts = [word] if word in index or word.lower() in index else WORD_PARTS.findall(word)
+    return (part if part in index else part.lower() for part in parts)
+
+
+def encode_document(text: str, tokenizer: Tokenizer) -> Ids:
+    """The last id is an end of line, so even an empty text has one."""
+    tokens = tokenizer.split(as_line(text))
+    if tokenizer.kind == "word":
+        tokens = [part for word in tokens for part in _known_parts(word, tokenizer)]
+    ids = tokenizer.lookup(tokens)
+    return ids if len(ids) else tokenizer.lookup(tokenizer.cut("\n"))
+
+
+# Labelled texts as people keep them: rows of a table, or files in a folder for each class.
+
+
+TABLES = {*reading.JSON_LINES, *DELIMITERS, ".parquet"}
 ROW_NUMBERS = re.compile(r"(?i)(_\d+)*|id|idx|index|unnamed: 0|__index_level_0__")
 UNLABELLED_FOLDERS = ("unsup", "unlabeled", "unlabelled")
 MOST_LABEL_CHARACTERS = 500
@@ -35,7 +116,7 @@ class Example(NamedTuple):
 
 def _is_table(file: File) -> bool:
     suffixes = PurePosixPath(file.name.lower()).suffixes[-2:]
-    return bool(TABLES & set(suffixes) or re.search(tfrecords.NAME, file.name))
+    return bool(TABLES & set(suffixes) or re.search(TFRECORD_NAME, file.name))
 
 
 def _in_class_folders(files: list[File]) -> list[File]:

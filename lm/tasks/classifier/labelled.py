@@ -13,16 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.console import note, progress, say, warn
-from lm.data.corpus import overlap, reading, sources, splits, vocabulary
+from lm.data.corpus import reading, sources, splits, vocabulary
 from lm.data.corpus.files import File
+from lm.data.corpus.holdout import ALL_COPIES, is_long, normalised, overlap_error
 from lm.data.corpus.prepare import Opened, Reader
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.corpus.store import Corpus, Examples, Size, Writer
 from lm.data.text.tokenizer import Ids, Tokenizer
-from lm.errors import UserError
-from lm.tasks.classifier import class_names, documents, examples
-from lm.tasks.classifier.examples import Example
+from lm.tasks.classifier import examples
+from lm.tasks.classifier.examples import Example, as_line, encode_document
+from lm.util.console import note, progress, say, warn
+from lm.util.errors import UserError
 
 MAX_CLASSES = 100_000
 NO_LABELS = (None, "-1")
@@ -85,21 +86,21 @@ def _training_labels(files: list[File], config: Config) -> tuple[list[str], NDAr
             )
     if not has_text:
         raise UserError(f"The train split is empty: there is no text in {splits.listing(files)}.")
-    class_names.refuse_several(places)
-    classes = class_names.classes_of(dict(zip(seen, np.bincount(labels).tolist(), strict=True)))
+    examples.refuse_several(places)
+    classes = examples.classes_of(dict(zip(seen, np.bincount(labels).tolist(), strict=True)))
     if len(classes) == 1:
         raise UserError(
             f"From {place} on, every training text has the label {classes[0]!r}. A "
             "classifier needs texts of two classes or more."
         )
-    numbers = class_names.numbers(classes)
-    return classes, np.array([numbers[class_names.folded(name)] for name in seen])[labels]
+    numbers = examples.numbers(classes)
+    return classes, np.array([numbers[examples.folded(name)] for name in seen])[labels]
 
 
 def _identity(example: Example) -> bytes | None:
     """The same for all copies of a long text. Short ones, such as "Great!", recur in any honest split."""
     text = example.text.replace("\n", " ").encode()
-    return hashlib.sha256(overlap.normalised(text)).digest() if overlap.is_long(text) else None
+    return hashlib.sha256(normalised(text)).digest() if is_long(text) else None
 
 
 def _originals(found: Iterable[Example]) -> NDArray[np.int64]:
@@ -114,7 +115,7 @@ def _check_overlap(files: Splits, config: Config) -> None:
         copied = [_identity(x) in training for x in _read(files[split], config, split)]
         if (share := sum(copied) / max(1, len(copied))) > config.data.max_overlap:
             names = (splits.listing(files[x]) for x in (split, "train"))
-            raise overlap.refusal(split, share, *names)
+            raise overlap_error(split, share, *names)
 
 
 def _held_out(
@@ -133,7 +134,7 @@ def _held_out(
                 room -= copies[original]
     held = np.isin(originals, chosen)
     if not held.any() and copies.max() > 1:
-        warn(overlap.ALL_COPIES)
+        warn(ALL_COPIES)
         return _held_out(labels, np.arange(len(labels)), share)
     if not held.any():
         raise UserError(
@@ -145,14 +146,14 @@ def _held_out(
 
 
 def _add(name: str, writer: Writer, split: str, found: Iterable[Example], config: Config) -> None:
-    numbers = class_names.numbers(writer.classes)
+    numbers = examples.numbers(writer.classes)
     size, lengths, labels = Size(), [], []
 
     def texts() -> Iterator[Ids]:
         nonlocal size
         for example in found:
             labels.append(examples.class_number(example, numbers, config))
-            yield (ids := documents.encode(example.text, writer.tokenizer))
+            yield (ids := encode_document(example.text, writer.tokenizer))
             lengths.append(len(ids))
             size += Size(len(ids), len(example.text.split()) + 1, len(example.text.encode()) + 1)
 
@@ -193,7 +194,7 @@ def _build(
         return itertools.compress(_read(files["train"], config, split), chosen.tolist())
 
     def blocks() -> Iterator[str]:
-        return reading.in_blocks(documents.as_line(each.text) for each in found("train"))
+        return reading.in_blocks(as_line(each.text) for each in found("train"))
 
     if tokenizer is None:
         tokenizer = vocabulary.Training([blocks()], [1], blocks(), config, None, work).tokenizer
@@ -210,12 +211,12 @@ def from_input(path: str, config: Config, tokenizer: Tokenizer, classes: Sequenc
     if not os.path.exists(path):
         raise UserError(f"--input {path} is no file or folder. {examples.FORMS}")
     choice, texts, labels = sources.Choice(assign=examples.assign), [], []
-    numbers = class_names.numbers(classes)
+    numbers = examples.numbers(classes)
     with tempfile.TemporaryDirectory() as work:
         files = sources.opened(sources.find(path, choice), choice, Path(work))
         for example in _read(itertools.chain(*files.values()), config, path):
             labels.append(examples.class_number(example, numbers, config))
-            texts.append(documents.encode(example.text, tokenizer))
+            texts.append(encode_document(example.text, tokenizer))
     if not texts:
         raise UserError(f"{path} is empty: there is nothing to evaluate.")
     return Examples(np.concatenate(texts), np.cumsum(list(map(len, texts))), np.array(labels))

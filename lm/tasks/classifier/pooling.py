@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.framework import tf
+from lm.data.text.tokenizer import Ids
+from lm.model.heads import Cluster
 from lm.model.spec import INPUT_TABLE, ModelSpec, model_spec
-from lm.parts.heads.layout import Cluster
-from lm.parts.weights import Filled, Param, matrix
-from lm.tensors import Activations, Params, Tensor, Vectors, f32
+from lm.model.weights import Filled, Param, matrix
+from lm.util.framework import tf
+from lm.util.tensors import Activations, Params, Tensor, Vectors, f32
 
 KERNEL, BIAS = "classifier/kernel", "classifier/bias"
 BELOW_ALL = -1e9
@@ -111,3 +112,9 @@ def summary(spec: ClassifierSpec, pools: Pools, lengths: Tensor) -> Vectors:
 def log_probs(params: Params, summaries: Vectors) -> Tensor:
     """`[B, classes]`"""
     return tf.nn.log_softmax(summaries @ params[KERNEL] + params[BIAS])
+
+
+def framed(text: Ids, eos: int, most: int | None = None) -> Ids:
+    """What the network reads: an end of line, as before any line, and the text. Training reads only
+    the `most` tokens before the text's own end of line."""
+    return np.concatenate([[eos], text[-1 - most :] if most else text])

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from lm.config import Config
 from lm.data.corpus.store import Corpus
-from lm.errors import UserError
-from lm.model import transfer
 from lm.model.spec import ModelSpec, model_spec
-from lm.parts.weights import HostParams
+from lm.model.weights import HostParams
 from lm.runs.exported import ModelFolder
-from lm.setting import In
+from lm.tasks import transfer
 from lm.tasks.base import Task, Training
-from lm.tasks.language_model.model import HOW_TO_CLASSIFY, LanguageModel
-from lm.tensors import Params
+from lm.util.errors import UserError
+from lm.util.tensors import Params
 
 if TYPE_CHECKING:
     from lm.data.corpus.prepare import Reader
@@ -59,13 +57,13 @@ class LanguageModelTask(Task):
         }
 
     def validate(self, corpus: Corpus, replicas: Replicas, params: list[Params]) -> dict[str, Any]:
-        from lm.tasks.language_model.evaluator import Evaluator, split_text
+        from lm.evaluation.perplexity import Evaluator, split_text
 
         spec = self.spec(len(corpus.counts), ())
         evaluator = Evaluator(self.config, spec, corpus.tokenizer.eos, replicas)
         return evaluator.evaluate(params, split_text(corpus, "valid", self.config))
 
     def training(self, corpus: Corpus, replicas: Replicas) -> Training:
-        from lm.tasks.language_model.training import NextToken
+        from lm.tasks.language_model.training import LanguageModelTraining
 
-        return NextToken(self.config, corpus, replicas)
+        return LanguageModelTraining(self.config, corpus, replicas)

@@ -8,23 +8,23 @@ import numpy as np
 
 from lm.config import Config
 from lm.data.corpus.store import Corpus
-from lm.data.pipeline.next_token import WindowPipeline
-from lm.framework import tf
-from lm.inference.segments import cut
+from lm.data.pipeline import WindowPipeline
+from lm.evaluation.perplexity import Evaluator, split_text
+from lm.evaluation.segments import cut
+from lm.kernels.backward import WindowPass
 from lm.kernels.plan import Plan
+from lm.model.heads import HEAD
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
-from lm.parts.heads import HEAD
 from lm.runs.report import Page
 from lm.tasks.base import Training
-from lm.tasks.language_model.evaluator import Evaluator, split_text
-from lm.tasks.language_model.objective import WindowPass
-from lm.tensors import Params
+from lm.util.framework import tf
+from lm.util.tensors import Params
 
 SAMPLE_TOKENS = 240
 
 
-class NextToken(Training):
+class LanguageModelTraining(Training):
     figures = ("perplexity", "bits_per_byte")
 
     def __init__(self, config: Config, corpus: Corpus, replicas: Replicas) -> None:

@@ -1,0 +1,66 @@
+"""The neural cache (Grave et al. 2017): words that followed similar states are likelier again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.data.text.tokenizer import Ids
+from lm.evaluation.perplexity import Window
+from lm.util.framework import tf
+from lm.util.tensors import compiled, f32
+
+
+@compiled
+def _look_up(
+    keys: tf.Tensor, words: tf.Tensor, features: tf.Tensor, targets: tf.Tensor, thetas: tf.Tensor
+) -> Any:
+    """`keys` `[batch, size, units]` are past states, and `words` what followed each (-1: empty)."""
+    size, time = keys.shape[1], features.shape[0]
+    queries, targets = tf.transpose(features, [1, 0, 2]), tf.transpose(targets)
+    keys, words = tf.concat([keys, queries], 1), tf.concat([words, targets], 1)
+    age = size + tf.range(time)[:, None] - tf.range(size + time)
+    visible = (age >= 1) & (age <= size) & (words >= 0)[:, None]
+    scores = tf.matmul(queries, keys, transpose_b=True)
+    scores -= tf.reduce_max(tf.where(visible, scores, -1e30), 2, keepdims=True)
+    hits = f32(tf.equal(words[:, None], targets[..., None]))
+    chances = []
+    for theta in tf.unstack(thetas):
+        votes = tf.where(visible, tf.exp(theta * scores), 0.0)
+        total = tf.reduce_sum(votes, 2)
+        chances.append(tf.where(total > 0, tf.reduce_sum(votes * hits, 2) / total, -1.0))
+    return keys[:, time:], words[:, time:], tf.transpose(tf.stack(chances), [0, 2, 1])
+
+
+class Cache:
+    """Observes a scorer's windows, and notes the cache's probability of each target."""
+
+    def __init__(self, ids: Ids, size: int, thetas: Sequence[float]) -> None:
+        self.ids, self.size = ids, size
+        self.thetas = tf.constant(thetas, tf.float32)
+        self.chances = np.full((len(thetas), len(ids)), -1, np.float32)
+        """For each theta and token; -1 where the cache was still empty."""
+
+    def __call__(self, window: Window) -> None:
+        _, batch, units = window.features.shape
+        if window.first:
+            self._keys, self._words = (
+                tf.zeros([batch, self.size, units]),
+                tf.fill([batch, self.size], np.int64(-1)),
+            )
+        real = window.positions >= 0
+        targets = tf.constant(np.where(real, self.ids[window.positions].astype(np.int64), -1))
+        self._keys, self._words, chances = _look_up(
+            self._keys, self._words, window.features, targets, self.thetas
+        )
+        self.chances[:, window.positions[real]] = chances.numpy()[:, real]
+
+
+def mixed(log_probs: NDArray[Any], chances: NDArray[Any], share: float) -> NDArray[np.float64]:
+    """(1 - share) x the model + share x the cache; the model alone where the cache was empty."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        from_cache = np.log(share * np.maximum(chances, 0, dtype=np.float64))
+        return np.where(
+            chances < 0, log_probs, np.logaddexp(np.log1p(-share) + log_probs, from_cache)
+        )

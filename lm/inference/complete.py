@@ -1,0 +1,566 @@
+"""Completing words, as a keyboard does."""
+
+import bisect
+import functools
+import heapq
+import itertools
+import operator
+import re
+import threading
+import unicodedata
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.config.using import MOST_SUGGESTIONS
+from lm.data.corpus import reading
+from lm.data.corpus.files import File
+from lm.data.text.numbers import SPACES, UNSPACED
+from lm.data.text.pieces import SPACE_MARK
+from lm.data.text.spoken import Spoken
+from lm.data.text.tokenizer import EOS, UNK, Floats, Ids, Tokenizer, composed
+from lm.inference.engines import Engine, side_by_side
+from lm.util import console
+from lm.util.console import warn
+from lm.util.errors import UserError
+
+# What a word is to a keyboard: letters and digits, with single apostrophes and hyphens between them.
+# In a script without spaces, each token is a word.
+
+
+LONGEST = 40
+"""Characters. A longer word gets no suggestion."""
+INVISIBLE = "\u034f\u115f\u1160\u17b4\u17b5\u3164\uffa0"
+"""The letters and marks among Unicode's default ignorable code points."""
+ZERO_WIDTH = "\u200c\u200d"
+"""They shape the letters of Arabic and Indic scripts: between two of them, or after a virama."""
+MARKS = "".join(
+    x
+    for x in map(chr, range(0x300, 0xE00))
+    if unicodedata.category(x)[0] == "M" and x not in INVISIBLE
+)
+VIRAMAS = "".join(x for x in MARKS if unicodedata.combining(x) == 9)
+BASE = rf"[^\W_{UNSPACED}{INVISIBLE}]"
+LETTER = rf"(?>{BASE}|[{VIRAMAS}][{ZERO_WIDTH}]|[{MARKS}])"
+JOINER = rf"(?:['’-]|(?<![^\u0600-\u0dff])[{ZERO_WIDTH}])"
+SPACED = rf"{BASE}{LETTER}*(?:{JOINER}{LETTER}+)*"
+WORD = re.compile(rf"{SPACED}|(?:(?![{INVISIBLE}])[{UNSPACED}])+")
+UNFINISHED = re.compile(rf"(?:{SPACED}{JOINER}?)?")
+GOES_ON = re.compile(rf"{JOINER}?{LETTER}|{JOINER}\Z")
+"""What follows a word that has not ended."""
+GAP = re.compile(rf"(?<=\S)[{SPACES}]+")
+APOSTROPHE = re.compile("['’]")
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    word: str
+    probability: float
+    """Given the text, with the letters of the word that it has already."""
+
+
+def unfinished(text: str) -> str:
+    """The word at the text's end, or as much of it as shows that it is too long."""
+    end = text[-LONGEST - 3 :]
+    return next((x[0] for x in UNFINISHED.finditer(end) if x.end() == len(end)), "")
+
+
+def first_apostrophe(texts: Iterable[str]) -> str:
+    """Among a vocabulary's tokens, which are in order of frequency, it is the model's usual one."""
+    return next((found[0] for text in texts if (found := APOSTROPHE.search(text))), "'")
+
+
+def with_apostrophe(text: str, apostrophe: str = "'") -> str:
+    return APOSTROPHE.sub(apostrophe, text)
+
+
+# The words that are never suggested, and the phrases that are never completed.
+
+
+PUNCTUATION = "\"'“”„‘«»,;.:?!()"
+"""Around a word, it is no part of the word. Signs that stand for letters, as in a$$, are."""
+
+
+def _folded(text: str) -> str:
+    """Without its letter case, its Unicode form, and what cannot be seen."""
+    text = "".join(x for x in text if unicodedata.category(x) != "Cf" and x not in INVISIBLE)
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).upper().casefold())
+    return re.sub("[’ʼ]", "'", text).replace("\u2010", "-").replace("i\u0307", "i")
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, (x.strip(PUNCTUATION) for x in _folded(text).split())))
+
+
+class BlockList:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._last_words: dict[tuple[str, ...], set[str]] = {}
+        """By the words before them, of which a single word has none."""
+        for words in filter(None, map(_words, entries)):
+            self._last_words.setdefault(words[:-1], set()).add(words[-1])
+        self._most_before = max(map(len, self._last_words), default=0)
+
+    def after(self, text: str) -> frozenset[str]:
+        """The words that may not come next."""
+        end = text[max(0, len(text) - (LONGEST + 1) * self._most_before) :]
+        before = _words(end)
+        endings = (before[start:] for start in range(len(before) + 1))
+        return frozenset().union(*(self._last_words.get(x, ()) for x in endings))
+
+
+block_list = functools.lru_cache(8)(BlockList)
+"""A keyboard gives the same entries at each keystroke."""
+
+
+def is_blocked(word: str, blocked: frozenset[str]) -> bool:
+    """Whole, or in any stretch between its hyphens and apostrophes."""
+    if not blocked:
+        return False
+    word = _folded(word)
+    cuts = [-1, *(x.start() for x in re.finditer("['-]", word)), len(word)]
+    return any(word[start + 1 : end] in blocked for start, end in itertools.combinations(cuts, 2))
+
+
+def read_block_list(path: str | None, encoding: str) -> tuple[str, ...]:
+    """The lines of the file that `complete.block` names, if it names one."""
+    if not path:
+        return ()
+    file = File.on_disk(Path(path).expanduser(), path)
+    lines = tuple(reading.in_lines(reading.read_as_it_is(file, encoding)))
+    if not any(map(_words, lines)):
+        warn(f"complete.block {path} is empty, so nothing is blocked.")
+    others = [
+        (number, line)
+        for number, line in enumerate(lines, 1)
+        if (words := _words(line)) and not WORD.fullmatch(" ".join(words))
+    ]
+    if others:
+        number, line = others[0]
+        more = f" (and {len(others) - 1:,} more)" * (len(others) > 1)
+        warn(
+            f"{path}, line {number}{more}: {line[:40]!r} is not a single word, and is blocked only "
+            "as a whole. To block its words wherever they are, give each a line of its own."
+        )
+    return lines
+
+
+# Tokens by their spelling, and by their probability.
+
+
+FEW = 12
+
+
+class Vocabulary:
+    def __init__(self, texts: Sequence[bytes]) -> None:
+        """Each token's text, in UTF-8, of which a piece may be a single byte."""
+        self.texts, order = texts, sorted(range(len(texts)), key=texts.__getitem__)
+        self._sorted, self._order = [texts[x] for x in order], np.array(order)
+
+    def _between(self, low: bytes, high: bytes) -> Ids:
+        return self._order[
+            bisect.bisect_left(self._sorted, low) : bisect.bisect_left(self._sorted, high)
+        ]
+
+    def beginning_with(self, start: bytes) -> Ids:
+        return self._between(start, start + b"\xff\xff")
+
+    def spelt(self, text: bytes) -> Ids:
+        return self._between(text, text + b"\0")
+
+
+def likeliest_first(chances: NDArray[np.number], ids: Ids) -> Iterator[tuple[float, int]]:
+    """Mostly only a few are wanted, so the others are not sorted until they are."""
+    own = chances[ids]
+    least = np.partition(own, -FEW)[-FEW] if len(own) > FEW else 0
+    for test in (np.greater, np.less_equal):
+        places = test(own, least).nonzero()[0]
+        places = places[np.argsort(-own[places], kind="stable")]
+        yield from (
+            (chance, x)
+            for chance, x in zip(own[places].tolist(), ids[places].tolist(), strict=True)
+            if chance
+        )
+
+
+# The model's readings of a text and of its continuations, which are kept between keystrokes.
+
+
+T = TypeVar("T")
+KEPT_TOKENS = 16
+"""So far back can the text be changed, without its being read again."""
+MOST_LOGITS = 1 << 22
+UNREAD = np.zeros(0, np.float32)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    token: int
+    state: Floats
+    """From before the token, until that is read."""
+    chances: Floats = field(default_factory=lambda: UNREAD)
+    """Of each next token."""
+    children: dict[int, "Node"] = field(default_factory=dict)
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(token, self.state)
+        return self.children[token]
+
+
+Search = Generator[list[Node], list[Node], T]
+"""As `side_by_side` runs them, with `read` to answer."""
+
+
+def forward_nodes(nodes: Iterable[Node]) -> Search[None]:
+    if unread := [node for node in dict.fromkeys(nodes) if node.chances is UNREAD]:
+        yield unread
+
+
+def read(engine: Engine, vocabulary: int, nodes: list[Node]) -> list[Node]:
+    rows = max(1, MOST_LOGITS // vocabulary)
+    for some in (nodes[first : first + rows] for first in range(0, len(nodes), rows)):
+        log_probs, states = engine.step(
+            np.array([x.token for x in some]), np.array([x.state for x in some])
+        )
+        for node, row, state in zip(some, log_probs, states, strict=True):
+            node.chances, node.state = np.exp(row), state.copy()
+    return nodes
+
+
+class Context:
+    """One text that is being typed."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._ids: list[int] = []
+        self._trail: list[Node] = []
+        """The nodes of the last of those."""
+
+    def after(self, ids: list[int]) -> Search[Node]:
+        same = [*map(operator.eq, self._ids, ids), False]
+        known = same.index(False)
+        trail = self._trail[: max(0, known - len(self._ids) + len(self._trail))]
+        if not trail or len(ids) - known > KEPT_TOKENS:
+            start = known if trail else 0
+            state = (
+                trail[-1].state[None]
+                if trail
+                else np.zeros((1, self._engine.state_size), np.float32)
+            )
+            known = max(start, len(ids) - KEPT_TOKENS) + 1
+            if known - 1 > start:
+                state = self._engine.read(np.array(ids[start : known - 1]), state)
+            trail = [Node(ids[known - 1], state[0])]
+            yield trail[:]
+        for token in ids[known:]:
+            trail.append(trail[-1].child(token))
+            trail[-2].children = {}
+            yield from forward_nodes(trail[-1:])
+        self._ids, self._trail = ids, trail[-KEPT_TOKENS:]
+        return trail[-1]
+
+
+# Completion where each token is a word, perhaps with punctuation on it.
+
+
+class WholeWords:
+    def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
+        self._tokenizer = tokenizer
+        self._texts = [with_apostrophe(x, apostrophe) for x in tokenizer.tokens]
+        self._respelt = {
+            text: token
+            for text, token in zip(self._texts, tokenizer.tokens, strict=True)
+            if text not in tokenizer.index
+        }
+        """The tokens that the vocabulary has only with the other apostrophe."""
+        self._vocabulary = Vocabulary([b"" if x in (EOS, UNK) else x.encode() for x in self._texts])
+        self._words = functools.lru_cache(1024)(self._words_that_begin)
+
+    def _words_that_begin(self, lead: str, start: str) -> tuple[Ids, Ids, list[str]]:
+        """The tokens that fit; the number of each one's word, from 1; and the words."""
+        ids, numbers = self._vocabulary.beginning_with((lead + start).encode()), {"": 0}
+        matches = (WORD.match(self._texts[x], len(lead)) for x in ids.tolist())
+        words = (x[0] if x and x[0].startswith(start) else "" for x in matches)
+        return (
+            ids,
+            np.array([numbers.setdefault(x, len(numbers)) for x in words], int),
+            list(numbers),
+        )
+
+    def __call__(
+        self, context: Context, before: str, start: str, k: int, blocked: frozenset[str]
+    ) -> Search[list[Completion]]:
+        tokens = self._tokenizer.cut(f"\n{before}a")
+        ids, numbers, words = self._words(tokens.pop()[:-1], start)
+        tokens = [self._respelt.get(x, x) for x in tokens]
+        node = yield from context.after(self._tokenizer.lookup(tokens).tolist())
+        chances, found = np.bincount(numbers, node.chances[ids], 1), list[Completion]()
+        for chance, number in likeliest_first(chances, np.arange(1, len(words))):
+            if len(found) == k:
+                break
+            if not is_blocked(words[number], blocked):
+                found.append(Completion(words[number], chance / float(chances.sum())))
+        return found
+
+
+# Completion where words are spelt in pieces or characters: a best-first search.
+#
+# A word's probability is that of the tokens into which the tokenizer cuts it, times that of a next token
+# that ends it. No continuation is likelier than its beginning, so the search is exact: it stops when k
+# words are likelier than all that is left to try.
+
+
+MOST_TRIES, MOST_KEPT_LOGITS = 200, 1 << 25
+"""For each wanted word, and in all. They end the search among a garbled word's countless equal endings."""
+WAYS_TO_A_PLACE = 4
+
+
+class Way(NamedTuple):
+    """Some tokens after the context."""
+
+    chance: float
+    node: Node
+    ids: tuple[int, ...]
+    text: bytes
+
+
+def _text_of(token: str, is_a_piece: bool) -> bytes:
+    if is_a_piece and re.fullmatch("<0x..>", token):
+        return bytes.fromhex(token[3:5])
+    return (
+        "\n" if token == EOS else token.replace(SPACE_MARK, " ") if is_a_piece else token
+    ).encode()
+
+
+def _decoded(text: bytes) -> str:
+    """A character of which only some bytes are there is taken for a letter."""
+    return text.decode(errors="replace").replace("\ufffd", "a")
+
+
+class Spelling:
+    def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
+        self._tokenizer = tokenizer
+        self._apostrophe = apostrophe
+        self._vocabulary = Vocabulary(
+            [_text_of(x, bool(tokenizer.piece_model)) for x in tokenizer.tokens]
+        )
+        texts = list(map(_decoded, self._vocabulary.texts))
+        goes_on = np.array([bool(GOES_ON.match(x)) for x in texts])
+        self._ending, self._going_on = (~goes_on).astype(np.float32), np.flatnonzero(goes_on)
+        self._beginning = np.flatnonzero([bool(WORD.match(x)) for x in texts])
+        self._cut = functools.lru_cache(1 << 14)(self._ids_of)
+        self._has_one_cut = bool(tokenizer.piece_model) and not tokenizer.spaces_follow
+
+    def _ids_of(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.lookup(self._tokenizer.cut(text)).tolist())
+
+    def _is_its_cut(self, ids: tuple[int, ...], text: bytes, stem: str) -> bool:
+        """The beginning of a word's own cut is that beginning's own cut, so no other need be tried."""
+        try:
+            written = text.decode()
+        except UnicodeError:
+            return True
+        if not self._has_one_cut or not written.strip():
+            return True
+        return self._cut(stem + written)[-len(ids) :] == ids
+
+    def _context_and_lead(self, before: str, start: str) -> tuple[list[int], str, bytes]:
+        """The word may share a token with what stands before it, such as its space. So that *lead* is left
+        out of the context, and is spelt again. Also gives the end of the context's text."""
+        tokenizer, probe, texts = self._tokenizer, (start or "a").encode(), self._vocabulary.texts
+        tokens, tail = tokenizer.cut(f"\n{before}{start or 'a'}"), b""
+        while len(tail.rstrip(b" ")) <= len(probe) and tokens[-1] != EOS:
+            if tail.startswith(probe) and tokens[-1] not in tokenizer.index:
+                break
+            tail = _text_of(tokens.pop(), bool(tokenizer.piece_model)) + tail
+        ids = tokenizer.lookup(tokens).tolist()
+        lead = tail.rstrip(b" ").removesuffix(probe)
+        stem = b"".join(texts[x] for x in ids[-LONGEST:]).rpartition(b"\n")[2].rpartition(b" ")[2]
+        return ids, stem.decode(errors="ignore"), lead
+
+    def _ways_through(self, root: Node, typed: bytes, stem: str) -> Search[list[tuple[Way, Ids]]]:
+        """Those that spell some of what is typed, each with the tokens that would spell all the rest."""
+        ways, found = {0: [Way(1.0, root, (), b"")]}, []
+        for place in range(max(1, len(typed))):
+            here = sorted(ways.get(place, ()), key=lambda way: -way.chance)[:WAYS_TO_A_PLACE]
+            yield from forward_nodes(way.node for way in here)
+            for way in here:
+                if len(tokens := self._vocabulary.beginning_with(typed[place:])):
+                    found.append((way, tokens))
+                for stop in range(place + 1, len(typed)):
+                    for token in self._vocabulary.spelt(typed[place:stop]).tolist():
+                        if self._is_its_cut(ids := (*way.ids, token), typed[:stop], stem):
+                            chance = way.chance * float(way.node.chances[token])
+                            ways.setdefault(stop, []).append(
+                                Way(chance, way.node.child(token), ids, typed[:stop])
+                            )
+        return found
+
+    def __call__(
+        self, context: Context, before: str, start: str, k: int, blocked: frozenset[str]
+    ) -> Search[list[Completion]]:
+        ids, stem, lead = self._context_and_lead(before, start)
+        root = yield from context.after(ids)
+        entries = yield from self._ways_through(root, lead + start.encode(), stem)
+        queue: list[tuple[float, int, int, Way, Iterator[tuple[float, int]]]] = []
+        found, order = Counter[str](), itertools.count()
+
+        def offer(way: Way, tokens: Iterator[tuple[float, int]]) -> None:
+            for chance, token in itertools.islice(tokens, 1):
+                heapq.heappush(queue, (-way.chance * chance, next(order), token, way, tokens))
+
+        def note(text: bytes, chance: float, is_whole: bool) -> None:
+            spelt = with_apostrophe(text[len(lead) :].decode(errors="replace"), self._apostrophe)
+            word = (WORD.fullmatch if is_whole else WORD.match)(spelt)
+            if word and word[0].startswith(start) and not is_blocked(word[0], blocked):
+                found[word[0]] += chance  # type: ignore[assignment]
+
+        for way, tokens in entries:
+            offer(way, likeliest_first(way.node.chances, tokens))
+        tries, to_beat = min(MOST_TRIES * k, max(8 * k, MOST_KEPT_LOGITS // len(self._ending))), 0.0
+        while tries > 0 and queue and -queue[0][0] > to_beat:
+            batch: list[Way] = []
+            while len(batch) < k + (not to_beat) and tries > 0 and queue and -queue[0][0] > to_beat:
+                negated, _, token, way, others = heapq.heappop(queue)
+                offer(way, others)
+                text, path = way.text + self._vocabulary.texts[token], (*way.ids, token)
+                spelt, tries = _decoded(text[len(lead) :]), tries - 1
+                if not UNFINISHED.fullmatch(spelt):
+                    note(text, -negated, is_whole=False)
+                elif len(spelt) <= LONGEST and self._is_its_cut(path, text, stem):
+                    batch.append(Way(-negated, way.node.child(token), path, text))
+            yield from forward_nodes(way.node for way in batch)
+            endings = [way.chance * float(way.node.chances @ self._ending) for way in batch]
+            for way, ending in zip(batch, endings, strict=True):
+                note(way.text, ending, is_whole=True)
+            to_beat = found.most_common(k)[-1][1] if len(found) >= k else 0.0
+            for way, ending in zip(batch, endings, strict=True):
+                if len(way.text) == len(lead):
+                    offer(way, likeliest_first(way.node.chances, self._beginning))
+                elif way.chance - ending > to_beat or not to_beat:
+                    offer(way, likeliest_first(way.node.chances, self._going_on))
+        total = sum(way.chance * float(way.node.chances[tokens].sum()) for way, tokens in entries)
+        return [Completion(word, min(1.0, x / total)) for word, x in found.most_common(k) if x]
+
+
+# From what has been typed to the likeliest words.
+
+
+CONTEXT = 1024
+"""The model is shown the last one to two times so many characters, so a keystroke's time has a bound."""
+
+
+class Completer:
+    def __init__(self, tokenizer: Tokenizer, engine: Engine, reads_lines_alone: bool) -> None:
+        self.engine, self.read = engine, functools.partial(read, engine, len(tokenizer))
+        self._tokenizer, self._reads_lines_alone = tokenizer, reads_lines_alone
+        self._apostrophe = first_apostrophe(tokenizer.tokens)
+        search = WholeWords if tokenizer.kind == "word" else Spelling
+        self._search = search(tokenizer, self._apostrophe)
+        # An unfinished word is not yet what it seems: mr may become mrs.
+        self._for_letters = Tokenizer("word", spoken=replace(tokenizer.spoken, spell_out=False))
+        self._rewritten = functools.lru_cache(64)(self._rewrite)
+        self._context, self._lock = Context(engine), threading.Lock()
+
+    def _rewrite(self, before: str) -> str:
+        """It keeps the gap before the word, which the rules take for a space at a line's end."""
+        text = self._tokenizer.rewrite(before)
+        lacks_gap = (
+            text[-1:].strip() and not before.endswith(text[-1:]) and not before[-1:].isalnum()
+        )
+        return text + " " * bool(lacks_gap)
+
+    def search(
+        self, context: Context, text: str, end: int, k: int, blocked: frozenset[str]
+    ) -> Search[list[Completion]]:
+        """For `text[:end]`."""
+        first = max(0, end // CONTEXT - 1) * CONTEXT
+        if self._reads_lines_alone:
+            first = max(first, text.rfind("\n", first, end) + 1)
+        text = with_apostrophe(text[first:end], self._apostrophe)
+        text = GAP.sub(" ", text)
+        start = unfinished(text)
+        if len(start) > LONGEST:
+            return []
+        before = self._rewritten(text.removesuffix(start))
+        if self._tokenizer.spoken.rules and start:
+            *more, start = self._for_letters.rewrite(f"{start}x")[:-1].split(" ")
+            before += "".join(f"{word} " for word in more)
+        return (yield from self._search(context, before, composed(start), k, blocked))
+
+    def __call__(self, text: str, k: int, block: Iterable[str]) -> list[Completion]:
+        if not (isinstance(k, int) and 0 < k <= MOST_SUGGESTIONS):
+            raise UserError(f"k must be a whole number from 1 to {MOST_SUGGESTIONS}.")
+        entries = (block,) if isinstance(block, str) else tuple(block)
+        text = text.replace("\r\n", "\n")
+        start = unfinished(text)
+        blocked = block_list(entries).after(text.removesuffix(start))
+        with self._lock:
+            ((_, found),) = side_by_side(
+                [self.search(self._context, text, len(text), k, blocked)], self.read, 1
+            )
+        if typed := APOSTROPHE.search(start):
+            return [replace(x, word=with_apostrophe(x.word, typed[0])) for x in found]
+        return found
+
+
+# How many keystrokes the suggestions save a typist who makes no mistake and overlooks none.
+#
+# A character costs a keystroke. So does taking a suggestion, which gives the space after it too, and
+# punctuation goes in before that space.
+
+
+SPACE_AFTER = re.compile(r"[^\w\s]* ")
+MOST_LINES, MOST_TYPING_LOGITS = 48, 1 << 21
+KEYSTROKE_MEASURES = "keystroke_saving", "top_k_accuracy"
+
+
+def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int]]:
+    """The keystrokes saved, the words, and how many of those were offered before their first letter."""
+    context, saved, count, foreseen = Context(completer.engine), 0, 0, 0
+    line = with_apostrophe(line)
+    place = 0
+    while match := WORD.search(line, place):
+        start, place = match.span()
+        is_spaced, count = re.fullmatch(SPACED, match[0]), count + 1
+        if line.startswith(UNK, start - 1):
+            continue
+        for end in range(start, place if is_spaced else start + 1):
+            found = yield from completer.search(context, line, end, k, frozenset())
+            offered = (with_apostrophe(x.word) for x in found)
+            fit = [x for x in offered if (x == match[0] if is_spaced else match[0].startswith(x))]
+            if fit or not is_spaced:
+                place = start + max(map(len, fit), default=1)
+                saved += bool(fit) * (place - end - 1 + bool(SPACE_AFTER.match(line, place)))
+                foreseen += bool(fit) and end == start
+                break
+    return saved, count, foreseen
+
+
+def of_all(completer: Completer, lines: Sequence[str], k: int, at_once: int) -> dict[str, float]:
+    searches, totals, done = (typed(completer, line, k) for line in lines), np.zeros(3), 0
+    with console.progress("Typing", characters := sum(map(len, lines))) as show:
+        for number, counts in side_by_side(searches, completer.read, at_once):
+            totals += counts
+            show(done := done + len(lines[number]))
+    saved, words, foreseen = totals.tolist()
+    return dict(
+        zip(KEYSTROKE_MEASURES, (saved / max(1, characters), foreseen / max(1, words)), strict=True)
+    )
+
+
+def measure_keystrokes(
+    tokenizer: Tokenizer, engine: Engine, text: str, k: int, is_rewritten: bool
+) -> dict[str, float]:
+    """Each line is typed on its own. A model with a spoken form answers in it, so that is typed."""
+    if tokenizer.spoken and not is_rewritten:
+        text, is_rewritten = tokenizer.rewrite(text), True
+    if is_rewritten:
+        tokenizer = replace(tokenizer, replacements=(), spoken=Spoken())
+    at_once = min(MOST_LINES, max(1, MOST_TYPING_LOGITS // len(tokenizer)))
+    return of_all(Completer(tokenizer, engine, True), composed(text).split("\n"), k, at_once)

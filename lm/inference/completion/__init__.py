@@ -1,1 +1,0 @@
-"""Whole words for a keyboard's suggestions."""

@@ -1,0 +1,242 @@
+"""Shallow fusion: the language model's scores for a decoder's search."""
+
+import bisect
+import functools
+import math
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Generic, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.data.text.tokenizer import Floats, Tokenizer
+from lm.inference.engines import Engine
+from lm.inference.rescore import RescoringWeights, rarities, to_the_models_case
+from lm.util.errors import UserError
+
+# A text's rescoring total, a word at a time, for many texts at once. Decoders search with this.
+
+
+CACHED_LOGITS = 1 << 24
+MOST_ROWS = 256
+NOTHING = RescoringWeights(0, 0, 0, 0)
+FOR_A_SEARCH = {
+    "lm_weight": 0.35,
+    "length_bonus": 0.0,
+    "unknown_penalty": 4.5,
+    "frequency_discount": 0.0,
+}
+"""Untuned. Without a high penalty, a search would run words together into one unknown."""
+T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Chain(Generic[T]):
+    """A sequence that shares its beginning with others, so that making it longer copies nothing."""
+
+    before: "Chain[T] | None"
+    last: tuple[T, ...]
+
+
+def unrolled(chain: Chain[T] | None) -> tuple[T, ...]:
+    parts = []
+    while chain:
+        parts.append(chain.last)
+        chain = chain.before
+    return tuple(x for part in reversed(parts) for x in part)
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Node:
+    """Some tokens, of which the last is not read yet: most are pruned without ever being continued."""
+
+    state: Floats
+    token: int
+    log_prob: float
+    after: tuple[Floats, Floats] | None = None
+    """The next token's log-probabilities and the state, for as long as they are kept."""
+
+
+@dataclass(eq=False, slots=True)
+class History:
+    """The words so far. Decoders keep these, so they never change."""
+
+    words: Chain[str] | None
+    ids: Chain[int] | None
+    node: Node
+    unseen_words: int = 0
+    terms: RescoringWeights = NOTHING
+    """What each of rescoring's weights multiplies."""
+
+
+Request = tuple[History, str, bool]
+"""A further word, which may be empty, and whether the line ends with it."""
+
+
+class WordByWord:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        engine: Engine,
+        counts: NDArray[np.int64] | None,
+        letters: Collection[str],
+        gap: str = " ",
+    ) -> None:
+        """`letters` show the case that words come in, and `gap` goes between two."""
+        self.tokenizer, self.engine, self.gap = tokenizer, engine, gap
+        self._fold = to_the_models_case(tokenizer, counts, engine, letters)
+        self._rarities = rarities(tokenizer, counts).tolist()
+        self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
+        self._kept: deque[weakref.ref[Node]] = deque()  # A pruned node is freed at once.
+        self._most_kept = max(1, CACHED_LOGITS // len(tokenizer))
+        self.start = History(
+            None, None, Node(np.zeros(engine.state_size, np.float32), tokenizer.eos, 0.0)
+        )
+
+    def _ids_and_unseen(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], int]:
+        text = self.tokenizer.rewrite(self._fold(self.gap.join(words)))
+        ids = self.tokenizer.lookup(self.tokenizer.cut(text))
+        return tuple(ids.tolist()), self.tokenizer.unseen_words(text, ids)
+
+    def _with_word(self, history: History, word: str) -> tuple[History, tuple[int, ...], int]:
+        """A history that the longer text's ids begin with, the rest of them, and its unseen words.
+
+        A word can change how those before it are rewritten or cut. Mostly the last one shows that.
+        """
+        if not word:
+            return history, (), history.unseen_words
+        if not self.tokenizer.replacements:
+            last = history.words.last if history.words else ()
+            (before, old), (after, new) = self._cut(last), self._cut((*last, word))
+            if (before or not last) and after[: len(before)] == before:
+                return history, after[len(before) :], history.unseen_words + new - old
+        ids, unseen = self._ids_and_unseen((*unrolled(history.words), word))
+        so_far = unrolled(history.ids)
+        if ids[: len(so_far)] == so_far:
+            return history, ids[len(so_far) :], unseen
+        return self.start, ids, unseen
+
+    def extended(self, requests: Sequence[Request]) -> list[History]:
+        texts, nodes, rests = [], [], []
+        for history, word, ends in requests:
+            known, rest, unseen = self._with_word(history, word)
+            rest += (self.tokenizer.eos,) * ends
+            rarity = known.terms.frequency_discount + sum(self._rarities[x] for x in rest)
+            words = Chain(history.words, (word,)) if word else history.words
+            length = history.terms.length_bonus + bool(word)
+            texts.append((words, Chain(known.ids, rest), length, unseen, rarity))
+            nodes.append(known.node)
+            rests.append(rest)
+        for place in range(max(map(len, rests), default=0)):
+            self._advance(
+                nodes, {i: rest[place] for i, rest in enumerate(rests) if place < len(rest)}
+            )
+        return [
+            History(
+                words,
+                ids,
+                node,
+                unseen,
+                RescoringWeights(node.log_prob, length, -unseen, 0, 0, rarity),
+            )
+            for (words, ids, length, unseen, rarity), node in zip(texts, nodes, strict=True)
+        ]
+
+    def _advance(self, nodes: list[Node], tokens: dict[int, int]) -> None:
+        """Add one token to each of some `nodes`, with one step of the model for all."""
+        wanted: dict[Node, dict[int, list[int]]] = {}
+        for i, token in tokens.items():
+            wanted.setdefault(nodes[i], {}).setdefault(token, []).append(i)
+
+        def branch(node: Node, log_probs: Floats, state: Floats) -> None:
+            for token, askers in wanted[node].items():
+                child = Node(state, token, node.log_prob + float(log_probs[token]))
+                for i in askers:
+                    nodes[i] = child
+
+        unread = [node for node in wanted if not node.after]
+        for node in wanted:
+            if node.after:
+                branch(node, *node.after)
+        rows = min(MOST_ROWS, self._most_kept)
+        for some in (unread[first : first + rows] for first in range(0, len(unread), rows)):
+            results = self.engine.step(
+                np.array([x.token for x in some]), np.stack([x.state for x in some])
+            )
+            for node, log_probs, state in zip(some, *results, strict=True):
+                node.after = log_probs, state.copy()
+                branch(node, *node.after)
+            self._kept.extend(map(weakref.ref, some))
+            while len(self._kept) > self._most_kept:
+                if oldest := self._kept.popleft()():
+                    oldest.after = None
+
+
+# A language model as pyctcdecode's beam search wants one.
+
+
+class PyctcdecodeScorer:
+    order = sys.maxsize
+    """The decoder takes histories for equal if their last `order` words are."""
+
+    def __init__(self, words: WordByWord, weights: RescoringWeights, survives_a_fork: bool) -> None:
+        self._words, tokenizer = words, words.tokenizer
+        self.lm_weight, self.length_bonus = weights.lm_weight, weights.length_bonus
+        self.unknown_penalty, self.frequency_discount = (
+            weights.unknown_penalty,
+            weights.frequency_discount,
+        )
+        seen = tokenizer.tokens if tokenizer.kind == "word" else tokenizer.word_list.split()
+        self._seen = sorted(map(str.casefold, seen))
+        self._process = None if survives_a_fork else os.getpid()
+
+    def reset_params(
+        self,
+        alpha: float | None = None,
+        beta: float | None = None,
+        unk_score_offset: float | None = None,
+        **_: object,
+    ) -> None:
+        """pyctcdecode's offset is in log10, and counts by alpha."""
+        self.lm_weight = self.lm_weight if alpha is None else alpha
+        self.length_bonus = self.length_bonus if beta is None else beta
+        if unk_score_offset is not None:
+            self.unknown_penalty = -unk_score_offset * math.log(10) * self.lm_weight
+
+    def save_to_dir(self, _folder: str) -> NoReturn:
+        raise UserError(
+            "pyctcdecode can load only KenLM's models back. Keep the export folder, and call "
+            "for_pyctcdecode again."
+        )
+
+    def get_start_state(self) -> History:
+        if self._process not in (None, os.getpid()):
+            raise UserError(
+                "TensorFlow would hang in a forked process. For a pool, load the run's export "
+                "(--mode=export); or give decode_ctc the whole list."
+            )
+        return self._words.start
+
+    def score_partial_token(self, partial_token: str) -> float:
+        """The penalty, as soon as no word that training saw begins this way. An export has no list
+        to tell by, so there it comes at the word's end."""
+        if not (self.unknown_penalty and self._seen):
+            return 0.0
+        start = (self._words.tokenizer.rewrite(partial_token).casefold().split() or [""])[-1]
+        index = min(bisect.bisect_left(self._seen, start), len(self._seen) - 1)
+        return 0.0 if self._seen[index].startswith(start) else -self.unknown_penalty
+
+    def score(
+        self, before: History, word: str, is_last_word: bool = False
+    ) -> tuple[float, History]:
+        """What `word` adds to the total that rescoring would give the whole text."""
+        (after,) = self._words.extended([(before, word, is_last_word)])
+        weights = RescoringWeights(
+            self.lm_weight, self.length_bonus, self.unknown_penalty, 0, 0, self.frequency_discount
+        )
+        return weights.total(after.terms) - weights.total(before.terms), after

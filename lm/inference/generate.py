@@ -1,0 +1,81 @@
+"""Continuing a prompt, a drawn token at a time."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lm.config.using import Generate
+from lm.data.text.tokenizer import Floats
+from lm.inference.score import LineScorer
+
+
+def draw(log_probs: NDArray[np.float32], settings: Generate, random: np.random.Generator) -> int:
+    """Temperature first, then top-k, then top-p."""
+    if not settings.temperature:
+        return int(log_probs.argmax())
+    chances = np.exp((log_probs.astype(np.float64) - log_probs.max()) / settings.temperature)
+    candidates = np.arange(len(chances))
+    if settings.top_k or settings.top_p < 1:
+        candidates = np.argsort(-chances, kind="stable")[: settings.top_k]
+        running = np.cumsum(chances[candidates])
+        candidates = candidates[: np.searchsorted(running, settings.top_p * running[-1]) + 1]
+    running = np.cumsum(chances[candidates])
+    return int(candidates[np.searchsorted(running, random.random() * running[-1], side="right")])
+
+
+class Generator:
+    def __init__(self, scorer: LineScorer, reads_lines_alone: bool) -> None:
+        self._scorer, self._tokenizer, self._engine = scorer, scorer.tokenizer, scorer.engine
+        self._reads_lines_alone = reads_lines_alone
+        self._zeros = np.zeros((1, self._engine.state_size), np.float32)
+
+    def _read(self, ids: list[int], state: Floats) -> tuple[Floats, Floats]:
+        """What follows `ids`, and the state after them."""
+        if self._reads_lines_alone and self._tokenizer.eos in ids:
+            ids, state = ids[-1 - ids[::-1].index(self._tokenizer.eos) :], self._zeros
+        if len(ids) > 1:
+            state = self._engine.read(np.array(ids[:-1]), state)
+        log_probs, state = self._engine.step(np.array(ids[-1:]), state)
+        return log_probs[0], state
+
+    def after_prompt(self, prompt: str, start_of_line: bool) -> tuple[list[int], Floats, Floats]:
+        """Its ids, the next token's log-probabilities, and the state.
+
+        If a space is part of the piece after it, one at the prompt's end is not read. The next piece
+        must then be one that begins with it.
+        """
+        tokenizer = self._tokenizer
+        leads = (
+            tokenizer.piece_model and not tokenizer.spaces_follow and tokenizer.begins_word.any()
+        )
+        held_back = leads and prompt.endswith(" ")
+        given = tokenizer.encode(prompt[:-1] if held_back else prompt).tolist()
+        self._scorer.check_coverage(np.array(given, np.int64), "the prompt")
+        context = [self._tokenizer.eos] if start_of_line or not given else []
+        log_probs, state = self._read(context + given, self._zeros)
+        if held_back:
+            log_probs = np.where(tokenizer.begins_word, log_probs, -np.inf)
+            log_probs -= np.logaddexp.reduce(log_probs)
+        return given, log_probs, state
+
+    def continued(self, prompt: str, settings: Generate, seed: int | None) -> str:
+        random = np.random.default_rng(seed)
+        given, log_probs, state = self.after_prompt(prompt, settings.start_of_line)
+        added: list[int] = []
+        while len(added) < settings.max_tokens:
+            token = draw(log_probs, settings, random)
+            if settings.stop_at_eos and token == self._tokenizer.eos:
+                break
+            added.append(token)
+            log_probs, state = self._read([token], state)
+        if not added:
+            return prompt
+        # The prompt is kept as it was typed, unknown words included. Either it or the decoded text
+        # may have the space between the two.
+        continuation = self._tokenizer.decode(given + added)[
+            len(self._tokenizer.decode(given).rstrip(" ")) :
+        ]
+        typed, words = prompt.rstrip(" "), continuation.lstrip(" ")
+        spaces = max(len(prompt) - len(typed), len(continuation) - len(words))
+        if self._tokenizer.kind == "word" and words.startswith("\n"):
+            spaces = 0
+        return typed + " " * spaces + words

@@ -1,0 +1,1 @@
+"""What `lm.load` returns: a trained language model or classifier, with each of its uses."""

@@ -1,0 +1,1 @@
+"""What all other packages use: errors, messages, TensorFlow's set-up, and how settings are declared."""
