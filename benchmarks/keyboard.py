@@ -50,18 +50,18 @@ class Trigram:
             for x in TOKEN.findall(f"\n\n{text.removesuffix(start)}")[-2:]
         )
         low, high = (bisect.bisect_left(self.tokens, start + x) for x in ("", "\U0010ffff"))
-        chances = self.unigram[low:high].copy()
+        probs = self.unigram[low:high].copy()
         for (keys, counts), history in zip(self.orders, (v, u * self.size + v), strict=True):
             first, a, b, last = np.searchsorted(
                 keys, history * self.size + np.array([0, low, high, self.size])
             )
             if total := counts[first:last].sum():
-                chances *= DISCOUNT * (last - first) / total
-                chances[keys[a:b] % self.size - low] += (counts[a:b] - DISCOUNT) / total
-        chances *= self.is_word[low:high]
-        best = np.argpartition(chances, -k)[-k:] if len(chances) > k else range(len(chances))
+                probs *= DISCOUNT * (last - first) / total
+                probs[keys[a:b] % self.size - low] += (counts[a:b] - DISCOUNT) / total
+        probs *= self.is_word[low:high]
+        best = np.argpartition(probs, -k)[-k:] if len(probs) > k else range(len(probs))
         yield from ()
-        return [lm.Completion(self.tokens[low + x], chances[x]) for x in best]
+        return [lm.Completion(self.tokens[low + x], probs[x]) for x in best]
 
 
 def milliseconds(model, lines):

@@ -61,12 +61,12 @@ def last_wins(words):
 def write_corpus(folder, words=100, seed=0, lines=(900, 120, 60)):
     """Zipfian words, each of which usually has the same successor, so there is something to learn."""
     random = np.random.default_rng(seed)
-    chances = 1 / np.arange(2, words + 2)
+    probs = 1 / np.arange(2, words + 2)
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in zip(("train", "valid", "test"), lines, strict=True):
         text = []
         for _ in range(count):
-            line = random.choice(words, random.integers(1, 16), p=chances / chances.sum())
+            line = random.choice(words, random.integers(1, 16), p=probs / probs.sum())
             for i in range(1, len(line)):
                 line[i] = (7 * line[i - 1] + 3) % words if random.random() < 0.6 else line[i]
             text.append(" ".join(f"w{word}" for word in line) + "\n")

@@ -27,10 +27,8 @@ COMMAND = [sys.executable, "-c", "import sys, lm.cli; sys.exit(lm.cli.main())", 
 def write_text(folder: Path, words: int, repeats: int = 15) -> None:
     """Every word once, and more drawn by Zipf's law."""
     random = np.random.default_rng(0)
-    chances = 1 / np.arange(10, words + 10)
-    ids = np.append(
-        np.arange(words), random.choice(words, repeats * words, p=chances / chances.sum())
-    )
+    probs = 1 / np.arange(10, words + 10)
+    ids = np.append(np.arange(words), random.choice(words, repeats * words, p=probs / probs.sum()))
     lines = [
         " ".join(map(str, line)) for line in np.array_split(random.permutation(ids), words // 4)
     ]

@@ -85,7 +85,7 @@ class Score(Group):
     against: Annotated[str | None, In.SCORE, Is.UNEXPORTED] = None
     """Another run or export. Each result gets the difference in bits a byte: this model's less that one's"""
     lm_weight: float | None = None
-    """The weight of the model's log-probability; unset, each weight is the tuned one or else a mild one"""
+    """The weight of the model's log-probability; unset, each weight is the tuned one or else a default"""
     length_bonus: float | None = None
     """Added for each word"""
     unknown_penalty: float | None = None
@@ -101,7 +101,7 @@ class Score(Group):
     bigram_discount: float | None = None
     """How much of the log-probability that each token has after only the one before it is taken off"""
     beam: Annotated[float, Field(gt=0)] | None = None
-    """Faster, and not exact: leave out what a bigram guess puts this many nats behind, such as 5"""
+    """Faster, and not exact: leave out what a bigram estimate puts this many nats behind, such as 5"""
 
 
 ExportFormat = Literal[

@@ -33,8 +33,8 @@ class Sample(NamedTuple, Generic[Array]):
     past the vocabulary. The step holds only these words' vectors, in this order."""
     negatives: Array
     """[num_sampled] indices into `touched`."""
-    log_chances: Array
-    """[num_sampled] each negative's log chance of being drawn."""
+    log_q: Array
+    """[num_sampled] each negative's log inclusion probability, which corrects its logit."""
 
 
 class Microbatch(NamedTuple, Generic[Array]):
@@ -184,7 +184,7 @@ def copy_together(arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
 
 # The shape of a pipeline: a table with a few numbers for each step, and a `map` over its rows.
 #
-# The table holds all that is left to chance, and does not depend on the text. The `map` is made of
+# The table holds all random draws, and does not depend on the text. The `map` is made of
 # TensorFlow's own ops, and does all that touches the text. So a resume needs no iterator's state,
 # and no process needs to know what another has read.
 #
@@ -200,7 +200,7 @@ THREADS = 2
 """Each builds whole steps."""
 ALIGNMENT = 64
 """TensorFlow aborts on memory that starts elsewhere. A mapped file starts on a page."""
-Order = TypeVar("Order", bound=tuple[Any, ...])
+StepSpec = TypeVar("Order", bound=tuple[Any, ...])
 ControlsAt = Callable[[int], Sequence[float]]
 """For a step: the numbers that travel with its batch, such as the learning rate."""
 
@@ -212,18 +212,18 @@ class HostBatch(Protocol):
     def touched(self) -> Tensor | None: ...
 
 
-class Pipeline(ABC, Generic[Order]):
+class Pipeline(ABC, Generic[StepSpec]):
     sharding: Sharding
     steps_per_epoch: int
     tokens_a_row: float
     """In a usual step."""
 
     @abstractmethod
-    def order(self, step: int) -> Order:
+    def step_spec(self, step: int) -> StepSpec:
         """The step's row of the table."""
 
     @abstractmethod
-    def builder(self, replicas: Sequence[int]) -> Callable[[Order], Sequence[HostBatch]]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[StepSpec], Sequence[HostBatch]]:
         """What the `map` runs: from a row of the table to a batch for each of these replicas."""
 
     @abstractmethod
@@ -271,8 +271,8 @@ class Loader:
         self._map = traced(self._packed)
         self._specs: Any = None
 
-    def _packed(self, order: Any, controls: Tensor) -> tuple[Tensor, tuple[Packed, ...]]:
-        batches = self._build(order)
+    def _packed(self, step_spec: Any, controls: Tensor) -> tuple[Tensor, tuple[Packed, ...]]:
+        batches = self._build(step_spec)
         self._specs = map_leaves(lambda x: tf.TensorSpec(x.shape, x.dtype), (batches[0], controls))
         touched = batches[0].touched
         size = tf.constant(0) if touched is None else tf.size(touched)
@@ -288,7 +288,7 @@ class Loader:
     ) -> tuple[tf.data.Dataset, list[Any]]:
         """And each step's shape."""
         pipeline = self.pipeline
-        rows = [(pipeline.order(x), controls_at(x), pipeline.shape_at(x)) for x in steps]
+        rows = [(pipeline.step_spec(x), controls_at(x), pipeline.shape_at(x)) for x in steps]
         orders, controls, shapes = zip(*rows, strict=True)
         table = type(orders[0])(*map(np.array, zip(*orders, strict=True)))
         options = tf.data.Options()
@@ -325,7 +325,7 @@ class Mapped:
     def __init__(self, ids: Ids) -> None:
         self.size = len(ids)
         with tf.device(HOST):
-            # To let go of NumPy's memory takes Python's lock. Holding the tensor here keeps that
+            # Freeing the NumPy buffer needs the GIL. Holding the tensor here keeps that
             # from falling to one of the iterator's threads, for which Python may be waiting.
             self._tensor = tf.constant(ids) if ids.ctypes.data % ALIGNMENT else _shared(ids)
             self._variable = tf.Variable(self._tensor, trainable=False)

@@ -17,7 +17,7 @@ from lm.util.errors import UserError
 from lm.util.framework import tf
 from lm.util.tensors import Scalar, Tensor, round_up, scrambled
 
-# What a step leaves to chance, and each word's chance of being a negative.
+# A step's random draws, and each word's probability of being a negative.
 
 
 EPOCH_DRAWS, STEP_DRAWS = 1, 2
@@ -28,7 +28,7 @@ def epoch_generator(config: Config, epoch: int) -> np.random.Generator:
 
 
 def uniform(random: np.random.Generator) -> float:
-    """The margin keeps rounding in a running sum of chances from moving a pick over a boundary."""
+    """The margin keeps rounding in a running sum of probabilities from moving a pick over a boundary."""
     return random.uniform(1e-6, 1 - 1e-6)
 
 
@@ -38,20 +38,20 @@ def step_draws(config: Config, step: int) -> tuple[int, float]:
     return int(random.integers(1 << 32)), uniform(random)
 
 
-def inclusion_chances(counts: NDArray[np.int64], size: int, power: float) -> NDArray[np.float64]:
-    """Chances in proportion to count ** power, capped at 1, that sum to `size`."""
+def inclusion_probs(counts: NDArray[np.int64], size: int, power: float) -> NDArray[np.float64]:
+    """Probabilities in proportion to count ** power, capped at 1, that sum to `size`."""
     weights = np.maximum(counts, 1).astype(np.float64) ** power
     falling = np.sort(weights)[::-1]
     # With the k heaviest words certain, the others share size - k. Take the least k that fits.
     rates = (size - np.arange(size)) / np.cumsum(falling[::-1])[::-1][:size]
     rate = rates[np.argmax(falling[:size] * rates <= 1)]
-    chances: NDArray[np.float64] = np.minimum(1, weights * rate)
-    return chances
+    probs: NDArray[np.float64] = np.minimum(1, weights * rate)
+    return probs
 
 
-def uncertain_widths(chances: NDArray[np.float64]) -> NDArray[np.int64]:
-    """The chances as whole numbers, whose sums are exact in any order; 0 for a certain word."""
-    return np.ceil(chances * 2**30 * (chances < 1)).astype(np.int64)
+def uncertain_widths(probs: NDArray[np.float64]) -> NDArray[np.int64]:
+    """The probabilities as whole numbers, whose sums are exact in any order; 0 for a certain word."""
+    return np.ceil(probs * 2**30 * (probs < 1)).astype(np.int64)
 
 
 # Which window of the training ids each row reads at a step: a pure function of (seed, step).
@@ -124,10 +124,10 @@ class Windows:
         return starts + epoch.offset - 1, int(epoch.lengths[index])
 
 
-# Negatives for the sampled softmax: a fixed number of distinct words, with known chances.
+# Negatives for the sampled softmax: a fixed number of distinct words, with known inclusion probabilities.
 #
-# The sampling is systematic: lay the chances end to end, and pick at u, u + 1, u + 2 and so on. No
-# chance is over 1, so no word is picked twice, and each is picked with exactly its chance.
+# The sampling is systematic: lay the probabilities end to end, and pick at u, u + 1, u + 2 and so on.
+# None is over 1, so no word is picked twice, and each is picked with exactly its probability.
 
 
 CELLS = 64
@@ -135,21 +135,21 @@ CELLS = 64
 
 class Draw(NamedTuple):
     words: Tensor
-    log_chances: Tensor
+    log_q: Tensor
 
 
 class Sampler:
     def __init__(self, counts: NDArray[np.int64], size: int, power: float) -> None:
-        chances = inclusion_chances(counts, size, power)
-        self._size, ends = size, np.cumsum(chances)
+        probs = inclusion_probs(counts, size, power)
+        self._size, ends = size, np.cumsum(probs)
         # For each of CELLS ranges of u, the first word that each pick can be.
         firsts = np.searchsorted(ends, np.arange(size) + np.arange(CELLS + 1)[:, None] / CELLS)
         self._firsts = tf.constant(firsts[:-1], tf.int32)
         self._halvings = int(np.diff(firsts, axis=0).max()).bit_length()
         self._ends = tf.constant(np.append(ends, np.full(1 << self._halvings, np.inf)))
-        self._log_chances = tf.constant(np.log(chances).astype(np.float32))
-        self._certain = np.flatnonzero(chances == 1)
-        widths = uncertain_widths(chances)
+        self._log_q = tf.constant(np.log(probs).astype(np.float32))
+        self._certain = np.flatnonzero(probs == 1)
+        widths = uncertain_widths(probs)
         self._widths, self._width_ends = tf.constant(widths), tf.constant(np.cumsum(widths))
 
     def draw(self, u: Scalar) -> Draw:
@@ -161,10 +161,10 @@ class Sampler:
             is_short = tf.gather(self._ends, picked + (stride - 1)) < points
             picked += tf.cast(is_short, tf.int32) * stride
         picked = tf.cast(picked, tf.int64)
-        return Draw(picked, tf.gather(self._log_chances, picked))
+        return Draw(picked, tf.gather(self._log_q, picked))
 
     def draw_with(self, ids: Tensor, u: Scalar, key: Scalar) -> Draw:
-        """The distinct `ids` are certain too, and all other chances shrink to make room.
+        """The distinct `ids` are certain too, and all other probabilities shrink to make room.
         They take at most half of the free places, for which a hash of the key and the word chooses."""
         free = self._size - len(self._certain)
         wanted = tf.gather(ids, tf.where(tf.gather(self._widths, ids))[:, 0])
@@ -181,9 +181,9 @@ class Sampler:
         points += tf.gather(cut_before, tf.searchsorted(cuts, points, "right"))
         picked = tf.searchsorted(self._width_ends, points, "right", tf.int64)
 
-        log_chances = tf.math.log(tf.cast(tf.gather(self._widths, picked), tf.float64) / apart)
-        log_chances = tf.pad(tf.cast(log_chances, tf.float32), [[len(self._certain) + most, 0]])
-        return Draw(tf.concat([self._certain, wanted, picked], 0), log_chances)
+        log_q = tf.math.log(tf.cast(tf.gather(self._widths, picked), tf.float64) / apart)
+        log_q = tf.pad(tf.cast(log_q, tf.float32), [[len(self._certain) + most, 0]])
+        return Draw(tf.concat([self._certain, wanted, picked], 0), log_q)
 
 
 # XLA compiles each shape anew, so what varies in size is padded to one *bucket size* for the whole run.
@@ -290,7 +290,7 @@ def cut_at_ends(inputs: Tensor, eos: int) -> Lines[Tensor]:
 BLOCK = 16
 
 
-class Order(NamedTuple):
+class StepSpec(NamedTuple):
     starts: Any
     """[global batch] where each row's window begins."""
     time: Any
@@ -355,7 +355,7 @@ class Ring:
         return Blocks(tf.reshape(ids, [*starts.shape, -1]), starts % BLOCK)
 
 
-class WindowPipeline(Pipeline[Order]):
+class WindowPipeline(Pipeline[StepSpec]):
     def __init__(
         self,
         config: Config,
@@ -376,9 +376,9 @@ class WindowPipeline(Pipeline[Order]):
             with tf.device(HOST):
                 self._sampler = Sampler(counts, layout.num_sampled, self._head.sampling_power)
 
-    def order(self, step: int) -> Order:
+    def step_spec(self, step: int) -> StepSpec:
         carries = np.float32(self.windows.carries_state(step))
-        return Order(*self.windows.at(step), *step_draws(self.config, step), carries)
+        return StepSpec(*self.windows.at(step), *step_draws(self.config, step), carries)
 
     def shape_at(self, step: int) -> int:
         return self.windows.at(step)[1]
@@ -386,27 +386,27 @@ class WindowPipeline(Pipeline[Order]):
     def share_of_tokens(self, shape: int) -> float:
         return shape / self.config.bptt
 
-    def builder(self, replicas: Sequence[int]) -> Callable[[Order], list[HostWindows]]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[StepSpec], list[HostWindows]]:
         times, all_buckets = np.array(self.windows.times), self._buckets
         # The touched words are those of all replicas, so that each can work them out alone. To mark
         # them is all that a process does with the others' rows.
         read = list(range(self.sharding.replicas) if self.layout.num_sampled else replicas)
         rows = self.sharding.rows[read]
 
-        def build(order: Order) -> list[HostWindows]:
-            sizes = tf.gather(all_buckets, tf.searchsorted(times, order.time[None])[0])
-            blocks = self._ring.read(tf.gather(order.starts, rows), order.time + 1)
+        def build(step_spec: StepSpec) -> list[HostWindows]:
+            sizes = tf.gather(all_buckets, tf.searchsorted(times, step_spec.time[None])[0])
+            blocks = self._ring.read(tf.gather(step_spec.starts, rows), step_spec.time + 1)
             sample = None
             if self.layout.num_sampled:
-                sample = self._sample(blocks, order.time, order.u, order.key)
+                sample = self._sample(blocks, step_spec.time, step_spec.u, step_spec.key)
                 touched = padded(sample.touched, sizes[0], self.layout.vocab_size)
                 sample = sample._replace(touched=touched)
             by_replica = dict(zip(read, map(Blocks, *map(tf.unstack, blocks)), strict=True))
             batches = []
             for own in map(by_replica.__getitem__, replicas):
-                members, lines = self._indices(own, order.time, sizes)
+                members, lines = self._indices(own, step_spec.time, sizes)
                 batches.append(
-                    HostWindows(own, members, lines, order.key, order.carries_state, sample)
+                    HostWindows(own, members, lines, step_spec.key, step_spec.carries_state, sample)
                 )
             return batches
 
@@ -420,11 +420,11 @@ class WindowPipeline(Pipeline[Order]):
         floors = tf.where((places >= 0) & (places <= time), 0, words)
         ids = tf.reshape(tf.maximum(tf.gather(floors, blocks.offsets), ids), [-1])
         if self._head.batch_negatives:
-            negatives, log_chances = self._sampler.draw_with(distinct(ids, words), u, key)
+            negatives, log_q = self._sampler.draw_with(distinct(ids, words), u, key)
         else:
-            negatives, log_chances = self._sampler.draw(u)
+            negatives, log_q = self._sampler.draw(u)
         touched = distinct(tf.concat([ids, tf.cast(negatives, tf.int32)], 0), words)
-        return Sample(touched, negatives, log_chances)
+        return Sample(touched, negatives, log_q)
 
     def _indices(
         self, blocks: Blocks, time: Scalar, sizes: Tensor
@@ -456,7 +456,7 @@ class WindowPipeline(Pipeline[Order]):
             places, size = indices_in(sample.touched, ids), [self.layout.num_sampled]
             part = part._replace(targets=places[:, 1:], touched_inputs=places[:, :-1])
             negatives = indices_in(sample.touched, tf.ensure_shape(sample.negatives, size))
-            sample = Sample(sample.touched, negatives, tf.ensure_shape(sample.log_chances, size))
+            sample = Sample(sample.touched, negatives, tf.ensure_shape(sample.log_q, size))
         return Batch(part, batch.dropout_key, batch.carries_state, sample)
 
     @functools.cached_property

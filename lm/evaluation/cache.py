@@ -25,12 +25,12 @@ def _look_up(
     scores = tf.matmul(queries, keys, transpose_b=True)
     scores -= tf.reduce_max(tf.where(visible, scores, -1e30), 2, keepdims=True)
     hits = f32(tf.equal(words[:, None], targets[..., None]))
-    chances = []
+    probs = []
     for theta in tf.unstack(thetas):
         votes = tf.where(visible, tf.exp(theta * scores), 0.0)
         total = tf.reduce_sum(votes, 2)
-        chances.append(tf.where(total > 0, tf.reduce_sum(votes * hits, 2) / total, -1.0))
-    return keys[:, time:], words[:, time:], tf.transpose(tf.stack(chances), [0, 2, 1])
+        probs.append(tf.where(total > 0, tf.reduce_sum(votes * hits, 2) / total, -1.0))
+    return keys[:, time:], words[:, time:], tf.transpose(tf.stack(probs), [0, 2, 1])
 
 
 class Cache:
@@ -39,7 +39,7 @@ class Cache:
     def __init__(self, ids: Ids, size: int, thetas: Sequence[float]) -> None:
         self.ids, self.size = ids, size
         self.thetas = tf.constant(thetas, tf.float32)
-        self.chances = np.full((len(thetas), len(ids)), -1, np.float32)
+        self.probs = np.full((len(thetas), len(ids)), -1, np.float32)
         """For each theta and token; -1 where the cache was still empty."""
 
     def __call__(self, window: Window) -> None:
@@ -51,16 +51,16 @@ class Cache:
             )
         real = window.positions >= 0
         targets = tf.constant(np.where(real, self.ids[window.positions].astype(np.int64), -1))
-        self._keys, self._words, chances = _look_up(
+        self._keys, self._words, probs = _look_up(
             self._keys, self._words, window.features, targets, self.thetas
         )
-        self.chances[:, window.positions[real]] = chances.numpy()[:, real]
+        self.probs[:, window.positions[real]] = probs.numpy()[:, real]
 
 
-def mixed(log_probs: NDArray[Any], chances: NDArray[Any], share: float) -> NDArray[np.float64]:
+def mixed(log_probs: NDArray[Any], probs: NDArray[Any], share: float) -> NDArray[np.float64]:
     """(1 - share) x the model + share x the cache; the model alone where the cache was empty."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        from_cache = np.log(share * np.maximum(chances, 0, dtype=np.float64))
+        from_cache = np.log(share * np.maximum(probs, 0, dtype=np.float64))
         return np.where(
-            chances < 0, log_probs, np.logaddexp(np.log1p(-share) + log_probs, from_cache)
+            probs < 0, log_probs, np.logaddexp(np.log1p(-share) + log_probs, from_cache)
         )

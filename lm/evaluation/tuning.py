@@ -149,8 +149,8 @@ class Adaptation:
         log_probs = self._without_cache(self.params, ids, segments, [votes, self._beat])
         shares = SHARES.tolist() if share is None else [share]
         gains = {
-            (theta, share): cache.mixed(log_probs, chances, share).sum()
-            for theta, chances in zip(thetas, votes.chances, strict=True)
+            (theta, share): cache.mixed(log_probs, probs, share).sum()
+            for theta, probs in zip(thetas, votes.probs, strict=True)
             for share in shares
         }
         return max(gains, key=gains.__getitem__)
@@ -176,4 +176,4 @@ class Adaptation:
             return self._without_cache(params, ids, segments, observers)
         votes = cache.Cache(ids, self.config.eval.cache_size, [self.values["cache_theta"]])
         log_probs = self._without_cache(params, ids, segments, [votes, *observers])
-        return cache.mixed(log_probs, votes.chances[0], self.values["cache_lambda"])
+        return cache.mixed(log_probs, votes.probs[0], self.values["cache_lambda"])

@@ -85,7 +85,7 @@ class Search:
         return found
 
 
-BY_CHANCE = 6
+SHORTEST_SOUGHT_BYTES = 6
 """Fewer bytes than this stand somewhere in any large file."""
 TRAIN_AGAIN = "Take it out of the text, and train again."
 OF_ITS_TRAINING = {
@@ -174,7 +174,7 @@ def _private_texts(file: File, config: Config) -> Iterator[Private]:
                 for each in _values(value):
                     text = reading.text_value(each, field, place).strip()
                     for line in dict.fromkeys([text, *map(str.strip, text.split("\n"))]):
-                        is_short = not is_text and len(line.encode()) < BY_CHANCE
+                        is_short = not is_text and len(line.encode()) < SHORTEST_SOUGHT_BYTES
                         yield Private(row if is_text else f"{row} ({field})", line, is_short)
 
 

@@ -96,8 +96,8 @@ class CheckpointEngine(ABC):
 
 
 LINES_AT_ONCE = 64
-WORTH_SHARING = 0.3
-"""With fewer of the tokens in shared beginnings, whole windows are faster than a tree."""
+MIN_SHARED_FRACTION = 0.3
+"""With fewer of the tokens in shared prefixes, whole windows are faster than a tree."""
 MOST_LOGITS = 1 << 22
 
 
@@ -131,7 +131,11 @@ class NextTokenEngine(CheckpointEngine):
         return flat.numpy()
 
     def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
-        if not detailed and len(segments) > 1 and shared_fraction(ids, segments) > WORTH_SHARING:
+        if (
+            not detailed
+            and len(segments) > 1
+            and shared_fraction(ids, segments) > MIN_SHARED_FRACTION
+        ):
             rows = max(1, MOST_LOGITS // len(self.tokenizer))
             return PrefixTree(self._read_some, self.state_size, self.tokenizer, rows, 1).score(
                 ids, segments, False

@@ -166,24 +166,24 @@ class Vocabulary:
             bisect.bisect_left(self._sorted, low) : bisect.bisect_left(self._sorted, high)
         ]
 
-    def beginning_with(self, start: bytes) -> Ids:
+    def with_prefix(self, start: bytes) -> Ids:
         return self._between(start, start + b"\xff\xff")
 
     def spelt(self, text: bytes) -> Ids:
         return self._between(text, text + b"\0")
 
 
-def likeliest_first(chances: NDArray[np.number], ids: Ids) -> Iterator[tuple[float, int]]:
+def likeliest_first(probs: NDArray[np.number], ids: Ids) -> Iterator[tuple[float, int]]:
     """Mostly only a few are wanted, so the others are not sorted until they are."""
-    own = chances[ids]
+    own = probs[ids]
     least = np.partition(own, -FEW)[-FEW] if len(own) > FEW else 0
     for test in (np.greater, np.less_equal):
         places = test(own, least).nonzero()[0]
         places = places[np.argsort(-own[places], kind="stable")]
         yield from (
-            (chance, x)
-            for chance, x in zip(own[places].tolist(), ids[places].tolist(), strict=True)
-            if chance
+            (prob, x)
+            for prob, x in zip(own[places].tolist(), ids[places].tolist(), strict=True)
+            if prob
         )
 
 
@@ -202,7 +202,7 @@ class Node:
     token: int
     state: Floats
     """From before the token, until that is read."""
-    chances: Floats = field(default_factory=lambda: UNREAD)
+    probs: Floats = field(default_factory=lambda: UNREAD)
     """Of each next token."""
     children: dict[int, "Node"] = field(default_factory=dict)
 
@@ -217,7 +217,7 @@ Search = Generator[list[Node], list[Node], T]
 
 
 def forward_nodes(nodes: Iterable[Node]) -> Search[None]:
-    if unread := [node for node in dict.fromkeys(nodes) if node.chances is UNREAD]:
+    if unread := [node for node in dict.fromkeys(nodes) if node.probs is UNREAD]:
         yield unread
 
 
@@ -228,7 +228,7 @@ def read(engine: Engine, vocabulary: int, nodes: list[Node]) -> list[Node]:
             np.array([x.token for x in some]), np.array([x.state for x in some])
         )
         for node, row, state in zip(some, log_probs, states, strict=True):
-            node.chances, node.state = np.exp(row), state.copy()
+            node.probs, node.state = np.exp(row), state.copy()
     return nodes
 
 
@@ -283,7 +283,7 @@ class WholeWords:
 
     def _words_that_begin(self, lead: str, start: str) -> tuple[Ids, Ids, list[str]]:
         """The tokens that fit; the number of each one's word, from 1; and the words."""
-        ids, numbers = self._vocabulary.beginning_with((lead + start).encode()), {"": 0}
+        ids, numbers = self._vocabulary.with_prefix((lead + start).encode()), {"": 0}
         matches = (WORD.match(self._texts[x], len(lead)) for x in ids.tolist())
         words = (x[0] if x and x[0].startswith(start) else "" for x in matches)
         return (
@@ -299,19 +299,19 @@ class WholeWords:
         ids, numbers, words = self._words(tokens.pop()[:-1], start)
         tokens = [self._respelt.get(x, x) for x in tokens]
         node = yield from context.after(self._tokenizer.lookup(tokens).tolist())
-        chances, found = np.bincount(numbers, node.chances[ids], 1), list[Completion]()
-        for chance, number in likeliest_first(chances, np.arange(1, len(words))):
+        probs, found = np.bincount(numbers, node.probs[ids], 1), list[Completion]()
+        for prob, number in likeliest_first(probs, np.arange(1, len(words))):
             if len(found) == k:
                 break
             if not is_blocked(words[number], blocked):
-                found.append(Completion(words[number], chance / float(chances.sum())))
+                found.append(Completion(words[number], prob / float(probs.sum())))
         return found
 
 
 # Completion where words are spelt in pieces or characters: a best-first search.
 #
 # A word's probability is that of the tokens into which the tokenizer cuts it, times that of a next token
-# that ends it. No continuation is likelier than its beginning, so the search is exact: it stops when k
+# that ends it. No continuation is likelier than its prefix, so the search is exact: it stops when k
 # words are likelier than all that is left to try.
 
 
@@ -323,7 +323,7 @@ WAYS_TO_A_PLACE = 4
 class Way(NamedTuple):
     """Some tokens after the context."""
 
-    chance: float
+    prob: float
     node: Node
     ids: tuple[int, ...]
     text: bytes
@@ -352,7 +352,7 @@ class Spelling:
         texts = list(map(_decoded, self._vocabulary.texts))
         goes_on = np.array([bool(GOES_ON.match(x)) for x in texts])
         self._ending, self._going_on = (~goes_on).astype(np.float32), np.flatnonzero(goes_on)
-        self._beginning = np.flatnonzero([bool(WORD.match(x)) for x in texts])
+        self._word_starts = np.flatnonzero([bool(WORD.match(x)) for x in texts])
         self._cut = functools.lru_cache(1 << 14)(self._ids_of)
         self._has_one_cut = bool(tokenizer.piece_model) and not tokenizer.spaces_follow
 
@@ -360,7 +360,7 @@ class Spelling:
         return tuple(self._tokenizer.lookup(self._tokenizer.cut(text)).tolist())
 
     def _is_its_cut(self, ids: tuple[int, ...], text: bytes, stem: str) -> bool:
-        """The beginning of a word's own cut is that beginning's own cut, so no other need be tried."""
+        """A prefix of a word's tokenization is that prefix's own tokenization, so no other need be tried."""
         try:
             written = text.decode()
         except UnicodeError:
@@ -387,17 +387,17 @@ class Spelling:
         """Those that spell some of what is typed, each with the tokens that would spell all the rest."""
         ways, found = {0: [Way(1.0, root, (), b"")]}, []
         for place in range(max(1, len(typed))):
-            here = sorted(ways.get(place, ()), key=lambda way: -way.chance)[:WAYS_TO_A_PLACE]
+            here = sorted(ways.get(place, ()), key=lambda way: -way.prob)[:WAYS_TO_A_PLACE]
             yield from forward_nodes(way.node for way in here)
             for way in here:
-                if len(tokens := self._vocabulary.beginning_with(typed[place:])):
+                if len(tokens := self._vocabulary.with_prefix(typed[place:])):
                     found.append((way, tokens))
                 for stop in range(place + 1, len(typed)):
                     for token in self._vocabulary.spelt(typed[place:stop]).tolist():
                         if self._is_its_cut(ids := (*way.ids, token), typed[:stop], stem):
-                            chance = way.chance * float(way.node.chances[token])
+                            prob = way.prob * float(way.node.probs[token])
                             ways.setdefault(stop, []).append(
-                                Way(chance, way.node.child(token), ids, typed[:stop])
+                                Way(prob, way.node.child(token), ids, typed[:stop])
                             )
         return found
 
@@ -411,17 +411,17 @@ class Spelling:
         found, order = Counter[str](), itertools.count()
 
         def offer(way: Way, tokens: Iterator[tuple[float, int]]) -> None:
-            for chance, token in itertools.islice(tokens, 1):
-                heapq.heappush(queue, (-way.chance * chance, next(order), token, way, tokens))
+            for prob, token in itertools.islice(tokens, 1):
+                heapq.heappush(queue, (-way.prob * prob, next(order), token, way, tokens))
 
-        def note(text: bytes, chance: float, is_whole: bool) -> None:
+        def note(text: bytes, prob: float, is_whole: bool) -> None:
             spelt = with_apostrophe(text[len(lead) :].decode(errors="replace"), self._apostrophe)
             word = (WORD.fullmatch if is_whole else WORD.match)(spelt)
             if word and word[0].startswith(start) and not is_blocked(word[0], blocked):
-                found[word[0]] += chance  # type: ignore[assignment]
+                found[word[0]] += prob  # type: ignore[assignment]
 
         for way, tokens in entries:
-            offer(way, likeliest_first(way.node.chances, tokens))
+            offer(way, likeliest_first(way.node.probs, tokens))
         tries, to_beat = min(MOST_TRIES * k, max(8 * k, MOST_KEPT_LOGITS // len(self._ending))), 0.0
         while tries > 0 and queue and -queue[0][0] > to_beat:
             batch: list[Way] = []
@@ -435,16 +435,16 @@ class Spelling:
                 elif len(spelt) <= LONGEST and self._is_its_cut(path, text, stem):
                     batch.append(Way(-negated, way.node.child(token), path, text))
             yield from forward_nodes(way.node for way in batch)
-            endings = [way.chance * float(way.node.chances @ self._ending) for way in batch]
+            endings = [way.prob * float(way.node.probs @ self._ending) for way in batch]
             for way, ending in zip(batch, endings, strict=True):
                 note(way.text, ending, is_whole=True)
             to_beat = found.most_common(k)[-1][1] if len(found) >= k else 0.0
             for way, ending in zip(batch, endings, strict=True):
                 if len(way.text) == len(lead):
-                    offer(way, likeliest_first(way.node.chances, self._beginning))
-                elif way.chance - ending > to_beat or not to_beat:
-                    offer(way, likeliest_first(way.node.chances, self._going_on))
-        total = sum(way.chance * float(way.node.chances[tokens].sum()) for way, tokens in entries)
+                    offer(way, likeliest_first(way.node.probs, self._word_starts))
+                elif way.prob - ending > to_beat or not to_beat:
+                    offer(way, likeliest_first(way.node.probs, self._going_on))
+        total = sum(way.prob * float(way.node.probs[tokens].sum()) for way, tokens in entries)
         return [Completion(word, min(1.0, x / total)) for word, x in found.most_common(k) if x]
 
 

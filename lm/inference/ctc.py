@@ -242,18 +242,18 @@ def probabilities(frames: Frames) -> NDArray[np.float64]:
     return x
 
 
-# A guess at what an unfinished word will cost, from the frequencies of the tokens that could spell it.
+# The unigram look-ahead score of a partial word, from the tokens that could spell it.
 #
 # A search that charged for a word only at its end would keep the beams that put off ending one.
 
 
 LONGEST = 30
 MOST_LETTERS = 4 * LONGEST
-"""Those of a word after these change no guess."""
+"""Those of a word after these change no look-ahead score."""
 
 
-class Guess(NamedTuple):
-    rarity: float
+class PartialWord(NamedTuple):
+    unigram_nll: float
     """Minus the log-probability of all its tokens but the last, by frequency."""
     last: str
     """What there is of the last."""
@@ -268,27 +268,29 @@ class LookAhead:
             for start in itertools.accumulate(token.lower()[:LONGEST]) if count else ():
                 sums[start] += count
         total = math.log(sum(seen))
-        self._rarities = {start: total - math.log(count) for start, count in sums.items()}
-        self._of_unknown = self._rarities.get(UNK, total) if self._kind == "word" else total
-        self._start = Guess(0.0, SPACE_MARK * bool(tokenizer.begins_word.any()), 0)
-        self._guess = functools.lru_cache(1 << 17)(self._with_last_letter)
+        self._unigram_nlls = {start: total - math.log(count) for start, count in sums.items()}
+        self._of_unknown = self._unigram_nlls.get(UNK, total) if self._kind == "word" else total
+        self._start = PartialWord(0.0, SPACE_MARK * bool(tokenizer.begins_word.any()), 0)
+        self._look_ahead_score = functools.lru_cache(1 << 17)(self._with_last_letter)
 
-    def _with_last_letter(self, letters: str) -> Guess:
+    def _with_last_letter(self, letters: str) -> PartialWord:
         """Each token is taken to be as long as it can."""
         if not letters:
             return self._start
-        rarity, last, breaks = self._guess(letters[:-1])
-        if last + letters[-1] in self._rarities:
-            return Guess(rarity, last + letters[-1], breaks)
+        unigram_nll, last, breaks = self._look_ahead_score(letters[:-1])
+        if last + letters[-1] in self._unigram_nlls:
+            return PartialWord(unigram_nll, last + letters[-1], breaks)
         if self._kind == "word":
-            return Guess(0.0, UNK + UNK, 2)
-        return Guess(rarity + self._rarities.get(last, self._of_unknown), letters[-1], breaks + 1)
+            return PartialWord(0.0, UNK + UNK, 2)
+        return PartialWord(
+            unigram_nll + self._unigram_nlls.get(last, self._of_unknown), letters[-1], breaks + 1
+        )
 
     def __call__(self, letters: str) -> tuple[float, float]:
-        """The word's rarity, and how likely it is to be an unseen one."""
-        rarity, last, breaks = self._guess(letters.lower()[:MOST_LETTERS])
-        doubt = 0 if self._kind == "char" else min(1, breaks / 2)
-        return rarity + self._rarities.get(last, self._of_unknown), doubt
+        """The word's unigram negative log-probability, and how likely it is to be an unseen one."""
+        unigram_nll, last, breaks = self._look_ahead_score(letters.lower()[:MOST_LETTERS])
+        unseen_prob = 0 if self._kind == "char" else min(1, breaks / 2)
+        return unigram_nll + self._unigram_nlls.get(last, self._of_unknown), unseen_prob
 
 
 # Prefix beam search over a CTC model's output (Hannun et al. 2014), with the language model at each
@@ -318,7 +320,7 @@ Prefix = tuple[Context, str, str, int]
 """The finished words; one more, if the model has not yet been asked about it; the unfinished one; and
 the last label."""
 Beams = dict[Prefix, tuple[float, float, float]]
-"""The chances that its frames so far end in a blank and that they do not, and its share of the best total."""
+"""The probabilities that its frames so far end in a blank and that they do not, and its share of the best total."""
 
 
 class Ending(NamedTuple):
@@ -341,24 +343,27 @@ class Decoder:
     def __call__(self, utterances: Iterable[Frames]) -> list[Endings]:
         if not (isinstance(self.beam, int | np.integer) and 0 < self.beam <= MOST_BEAM):
             raise UserError(f"beam must be a whole number from 1 to {MOST_BEAM:,}.")
-        guess = functools.lru_cache(1 << 17)(self._guess)
-        searches = (self._search(self.alphabet.merged(probabilities(x)), guess) for x in utterances)
+        look_ahead_score = functools.lru_cache(1 << 17)(self._look_ahead_score)
+        searches = (
+            self._search(self.alphabet.merged(probabilities(x)), look_ahead_score)
+            for x in utterances
+        )
         results = dict(side_by_side(searches, self.words.extended, SIDE_BY_SIDE))
         return [results[number] for number in sorted(results)]
 
-    def _guess(self, letters: str) -> float:
+    def _look_ahead_score(self, letters: str) -> float:
         """At what a word that begins so will add to the total. It steers only the pruning."""
         if not letters:
             return 0.0
-        rarity, doubt = self.look_ahead(spelt(letters))
+        unigram_nll, unseen_prob = self.look_ahead(spelt(letters))
         return self.weights.total(
-            RescoringWeights(-CONTEXT_LEAVES * rarity, 1, -doubt, 0, 0, rarity)
+            RescoringWeights(-CONTEXT_LEAVES * unigram_nll, 1, -unseen_prob, 0, 0, unigram_nll)
         )
 
     def _following(
         self, beams: Beams, labels: list[tuple[int, float]], floor: float
     ) -> dict[Prefix, list[float]]:
-        """After one more frame, whose `labels` come with their chances, the likeliest first."""
+        """After one more frame, whose `labels` come with their probabilities, the likeliest first."""
         texts, ends_a_word = self.alphabet.texts, self.alphabet.ends_a_word
         following: defaultdict[Prefix, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for prefix, (in_blank, in_label, share) in beams.items():
@@ -366,34 +371,40 @@ class Decoder:
             for label, p in labels:
                 if share * p < floor:
                     break
-                chance = (in_blank + in_label) * p
+                prob = (in_blank + in_label) * p
                 if not label:
-                    following[prefix][0] += chance
+                    following[prefix][0] += prob
                     continue
                 if label == last:  # Without a blank between them, the two are one.
                     following[prefix][1] += in_label * p
-                    if not (chance := in_blank * p):
+                    if not (prob := in_blank * p):
                         continue
                 if not (partial and ends_a_word[label]):
-                    following[context, "", partial + texts[label], label][1] += chance
+                    following[context, "", partial + texts[label], label][1] += prob
                 elif known := context.longer.get(partial):
-                    following[known, "", texts[label], label][1] += chance
+                    following[known, "", texts[label], label][1] += prob
                 else:
-                    following[context, partial, texts[label], label][1] += chance
+                    following[context, partial, texts[label], label][1] += prob
         return following
 
     def _search(
-        self, frames: NDArray[np.float64], guess: Callable[[str], float]
+        self, frames: NDArray[np.float64], look_ahead_score: Callable[[str], float]
     ) -> Generator[list[Request], list[History], Endings]:
         """It yields whenever it needs words scored, which is only once they are in the beam."""
         beams: Beams = {(Context(self.words.start, 0.0), "", "", WORD_END): (1.0, 0.0, 1.0)}
         scale = floor = 0.0
         is_silent = False
 
-        def ranked(chances: dict[Prefix, list[float]]) -> list[tuple[float, Prefix]]:
+        def ranked(probs: dict[Prefix, list[float]]) -> list[tuple[float, Prefix]]:
             scores = [
-                (math.log(a + b) + x[0].total + guess(x[1]) + guess(x[2][:MOST_LETTERS]), x)
-                for x, (a, b) in chances.items()
+                (
+                    math.log(a + b)
+                    + x[0].total
+                    + look_ahead_score(x[1])
+                    + look_ahead_score(x[2][:MOST_LETTERS]),
+                    x,
+                )
+                for x, (a, b) in probs.items()
                 if a or b
             ]
             return sorted(scores, key=operator.itemgetter(0), reverse=True)
@@ -423,16 +434,16 @@ class Decoder:
                     beams[x] = following[x][0] / unit, following[x][1] / unit, share
             scale += math.log(unit)
 
-        chances: defaultdict[str, float] = defaultdict(float)
+        probs: defaultdict[str, float] = defaultdict(float)
         lasts: dict[str, Request] = {}
         for (context, _, partial, _), (in_blank, in_label, _) in beams.items():
             word = spelt(partial)
             text = self.alphabet.gap.join(filter(None, (*unrolled(context.history.words), word)))
-            chances[text] += in_blank + in_label
+            probs[text] += in_blank + in_label
             lasts[text] = context.history, word, True
         histories = yield list(lasts.values())
         found = {
-            text: Ending(scale + math.log(chances[text]), x.terms)
+            text: Ending(scale + math.log(probs[text]), x.terms)
             for text, x in zip(lasts, histories, strict=True)
         }
         return dict(

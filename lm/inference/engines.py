@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from rapidfuzz.distance.Prefix import similarity as common_beginning
+from rapidfuzz.distance.Prefix import similarity as common_prefix_length
 
 from lm.data.text.tokenizer import Floats, Ids, Tokenizer
 from lm.evaluation.segments import Segments, inputs_for
@@ -38,9 +38,9 @@ class Engine(Protocol):
     def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores: ...
 
 
-# Score segments a token at a time, and pay once for each beginning that they share.
+# Score segments a token at a time, and pay once for each prefix that they share.
 #
-# A recogniser's hypotheses for one utterance mostly differ in a word or two. The distinct beginnings
+# A recogniser's hypotheses for one utterance mostly differ in a word or two. The distinct prefixes
 # form a tree, and each level of the tree is a batch.
 
 
@@ -52,9 +52,9 @@ StepOutput = tuple[Floats, Floats | None, Floats]
 
 
 def shared_fraction(ids: Ids, segments: Segments) -> float:
-    """The share of the tokens that lie in a beginning which an earlier segment has too."""
+    """The share of the tokens that lie in a prefix which an earlier segment has too."""
     lines = sorted(ids[start:stop].tolist() for start, stop in segments[:MOST_SEGMENTS].tolist())
-    common = sum(itertools.starmap(common_beginning, itertools.pairwise(lines)))
+    common = sum(itertools.starmap(common_prefix_length, itertools.pairwise(lines)))
     return common / max(1, sum(map(len, lines)))
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import Floats, Tokenizer
 from lm.inference.engines import Engine
-from lm.inference.rescore import RescoringWeights, rarities, to_the_models_case
+from lm.inference.rescore import RescoringWeights, unigram_nlls, to_the_models_case
 from lm.util.errors import UserError
 
 # A text's rescoring total, a word at a time, for many texts at once. Decoders search with this.
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False, slots=True)
 class Chain(Generic[T]):
-    """A sequence that shares its beginning with others, so that making it longer copies nothing."""
+    """A sequence that shares its prefix with others, so that making it longer copies nothing."""
 
     before: "Chain[T] | None"
     last: tuple[T, ...]
@@ -90,7 +90,7 @@ class WordByWord:
         """`letters` show the case that words come in, and `gap` goes between two."""
         self.tokenizer, self.engine, self.gap = tokenizer, engine, gap
         self._fold = to_the_models_case(tokenizer, counts, engine, letters)
-        self._rarities = rarities(tokenizer, counts).tolist()
+        self._unigram_nlls = unigram_nlls(tokenizer, counts).tolist()
         self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
         self._kept: deque[weakref.ref[Node]] = deque()  # A pruned node is freed at once.
         self._most_kept = max(1, CACHED_LOGITS // len(tokenizer))
@@ -126,10 +126,10 @@ class WordByWord:
         for history, word, ends in requests:
             known, rest, unseen = self._with_word(history, word)
             rest += (self.tokenizer.eos,) * ends
-            rarity = known.terms.frequency_discount + sum(self._rarities[x] for x in rest)
+            unigram_nll = known.terms.frequency_discount + sum(self._unigram_nlls[x] for x in rest)
             words = Chain(history.words, (word,)) if word else history.words
             length = history.terms.length_bonus + bool(word)
-            texts.append((words, Chain(known.ids, rest), length, unseen, rarity))
+            texts.append((words, Chain(known.ids, rest), length, unseen, unigram_nll))
             nodes.append(known.node)
             rests.append(rest)
         for place in range(max(map(len, rests), default=0)):
@@ -142,9 +142,9 @@ class WordByWord:
                 ids,
                 node,
                 unseen,
-                RescoringWeights(node.log_prob, length, -unseen, 0, 0, rarity),
+                RescoringWeights(node.log_prob, length, -unseen, 0, 0, unigram_nll),
             )
-            for (words, ids, length, unseen, rarity), node in zip(texts, nodes, strict=True)
+            for (words, ids, length, unseen, unigram_nll), node in zip(texts, nodes, strict=True)
         ]
 
     def _advance(self, nodes: list[Node], tokens: dict[int, int]) -> None:

@@ -12,13 +12,13 @@ def draw(log_probs: NDArray[np.float32], settings: Generate, random: np.random.G
     """Temperature first, then top-k, then top-p."""
     if not settings.temperature:
         return int(log_probs.argmax())
-    chances = np.exp((log_probs.astype(np.float64) - log_probs.max()) / settings.temperature)
-    candidates = np.arange(len(chances))
+    probs = np.exp((log_probs.astype(np.float64) - log_probs.max()) / settings.temperature)
+    candidates = np.arange(len(probs))
     if settings.top_k or settings.top_p < 1:
-        candidates = np.argsort(-chances, kind="stable")[: settings.top_k]
-        running = np.cumsum(chances[candidates])
+        candidates = np.argsort(-probs, kind="stable")[: settings.top_k]
+        running = np.cumsum(probs[candidates])
         candidates = candidates[: np.searchsorted(running, settings.top_p * running[-1]) + 1]
-    running = np.cumsum(chances[candidates])
+    running = np.cumsum(probs[candidates])
     return int(candidates[np.searchsorted(running, random.random() * running[-1], side="right")])
 
 

@@ -61,8 +61,8 @@ class OnnxEngine:
             log_probs, after = self._run(ids, state)
             if not detailed:
                 return log_probs[rows, targets], None, after
-            chances = np.exp(log_probs)
-            both = [-(chances * log_probs).sum(1), (chances * self._tokenizer.ends_a_word).sum(1)]
+            probs = np.exp(log_probs)
+            both = [-(probs * log_probs).sum(1), (probs * self._tokenizer.ends_a_word).sum(1)]
             return log_probs[rows, targets], np.stack(both, 1)[rows], after
 
         rows = max(ROWS_A_THREAD, CACHED_LOGITS // len(self._tokenizer))

@@ -209,7 +209,7 @@ class Features(NamedTuple):
         ]
 
 
-def rarities(tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> NDArray[np.float64]:
+def unigram_nlls(tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> NDArray[np.float64]:
     """Minus each token's log-probability by its count in training alone."""
     return np.zeros(len(tokenizer)) if counts is None else -np.log((counts + 0.5) / counts.sum())
 
@@ -245,10 +245,10 @@ def features_of(
     hypotheses = [each for group in lists.values() for each in group]
     texts = dict.fromkeys(each.text for each in hypotheses)
     second = ngram.log_probs(texts) if ngram else {}
-    rarity = rarities(scorer.tokenizer, counts)
+    unigram_nll = unigram_nlls(scorer.tokenizer, counts)
     lines = scorer(map(to_the_models_case(scorer.tokenizer, counts, scorer.engine, texts), texts))
     scored = {
-        text: (line.log_prob, line.unseen_words, rarity[line.ids].sum(), line.ids)
+        text: (line.log_prob, line.unseen_words, unigram_nll[line.ids].sum(), line.ids)
         for text, line in zip(texts, lines, strict=True)
     }
     short = dict.fromkeys(texts, 0.0)
@@ -273,7 +273,7 @@ def features_of(
     return Features(acoustic, np.array(rows, np.float64), Groups(list(map(len, lists.values()))))
 
 
-# With `score.beam`, the model reads only the hypotheses that a cheap guess leaves a chance.
+# With `score.beam`, the model reads only the hypotheses that a bigram estimate puts within the beam.
 
 
 LOG_PROB, BIGRAM_COST = map(RescoringWeights._fields.index, ("lm_weight", "bigram_discount"))
@@ -294,7 +294,7 @@ def features_within(
     counts: NDArray[np.int64] | None,
     ngram: Ngram | None,
 ) -> Features:
-    """Those that would lose even if their guess were `beam` nats too low get no chance at all."""
+    """Those that would lose even if their estimate were `beam` nats too low are pruned."""
     unread = Unread(scorer.tokenizer, scorer.engine)
     features = features_of(lists, unread, counts, ngram, with_bigrams=True)
     terms, groups = features.weighted, features.groups
@@ -313,7 +313,7 @@ def features_within(
 # The count of errors is a staircase in the weights, and its best region is a narrow valley that a
 # search along one weight at a time misses. So the choice is softened to a softmax, the errors to be
 # expected under it are lowered by gradient descent, and the softmax is sharpened by stages (Smith and
-# Eisner 2006). That also passes over chance dips, which would not carry over to other lists.
+# Eisner 2006). That also passes over accidental dips, which would not carry over to other lists.
 
 
 SHARPNESS = (1, 2, 4, 8, 16)
@@ -351,9 +351,9 @@ def _descended(
     descent would sharpen the softmax by making every weight larger."""
     mean, square = np.zeros_like(point), 0.0
     for step in range(1, STEPS + 1):
-        chances = groups.softmax(sharpness * np.einsum("hd,d->h", scores, point))
-        weighed = chances * errors
-        gradient = np.einsum("h,hd->d", weighed - chances * groups.sums(weighed), scores)
+        probs = groups.softmax(sharpness * np.einsum("hd,d->h", scores, point))
+        weighed = probs * errors
+        gradient = np.einsum("h,hd->d", weighed - probs * groups.sums(weighed), scores)
         gradient -= (gradient @ point) * point
         mean += (1 - MOMENTUM) * (gradient - mean)
         square += (1 - MEMORY) * (gradient @ gradient - square)
@@ -488,7 +488,7 @@ def _given(config: Config) -> dict[str, float]:
 def weights_for(
     config: Config, kept: Tuned | None, home: Path
 ) -> tuple[RescoringWeights, Path | None]:
-    """The user's weights over the kept ones, or over mild ones; and the n-gram model, if it counts."""
+    """The user's weights over the kept ones, or over the defaults; and the n-gram model, if it counts."""
     named = Path(config.score.ngram).expanduser().resolve() if config.score.ngram else None
     known = home / kept.ngram if kept and kept.ngram else None
     weights = kept.weights if kept else DEFAULT_WEIGHTS
@@ -553,7 +553,7 @@ class Rescorer:
             weights = tune_weights(features, errors.counts, weights, fixed=given)
         elif not kept and "lm_weight" not in given:
             say(
-                "The weights are not tuned, so mild ones are used. Tune them with --references and --tune."
+                "The weights are not tuned, so the defaults are used. Tune them with --references and --tune."
             )
         say(", ".join(f"score.{name}={value:g}" for name, value in weights._asdict().items()))
         if tune:

@@ -61,7 +61,7 @@ class WindowPass:
             tf.reshape(part.targets, [-1]),
             tf.reshape(tf.broadcast_to(token_weight, shape), [-1]),
         )
-        chosen = Chosen(sample and (sample.negatives, sample.log_chances), part.members)
+        chosen = Chosen(sample and (sample.negatives, sample.log_q), part.members)
         head = self.head_pass(params, tokens, chosen)
         if sink:
             sink.add(only(head.gradients, self._not_of_the_input))

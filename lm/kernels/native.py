@@ -91,12 +91,12 @@ class NativeSoftmax:
         params: Params,
         tokens: Tokens,
         negatives: Tensor,
-        log_chances: Tensor,
+        log_q: Tensor,
     ) -> HeadResult:
         hidden, table, bias = tokens.hidden, params[cluster.table], bias_of(params, cluster)
         targets, negatives = tf.cast(tokens.targets, tf.int32), tf.cast(negatives, tf.int32)
         work = 64 * (negatives.shape[0] or table.shape[0]) * table.shape[1]
-        inputs = f32(hidden), table, bias, targets, tokens.weights, negatives, log_chances
+        inputs = f32(hidden), table, bias, targets, tokens.weights, negatives, log_q
         losses, d_hidden, d_table, d_bias = _shaped(
             self.library("softmax", work, hidden.dtype, *inputs), targets, hidden, table, bias
         )

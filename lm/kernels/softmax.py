@@ -89,9 +89,9 @@ class InTensorFlow:
         params: Params,
         tokens: Tokens,
         negatives: Tensor,
-        log_chances: Tensor,
+        log_q: Tensor,
     ) -> HeadResult:
-        return self.prepared(_sampled)(self, cluster, params, tokens, negatives, log_chances)
+        return self.prepared(_sampled)(self, cluster, params, tokens, negatives, log_q)
 
     def table_gradient(self, d_logits: Tensor, hidden: Tensor) -> Tensor:
         """`d_logits` transposed, times `hidden`: `[K, width]` in float32."""
@@ -141,14 +141,14 @@ def _sampled(
     params: Params,
     tokens: Tokens,
     negatives: Tensor,
-    log_chances: Tensor,
+    log_q: Tensor,
 ) -> HeadResult:
     """`params` hold the touched words alone, which the targets and `negatives` `[K]` index."""
     hidden, dtype = tokens.hidden, tokens.hidden.dtype
     targets, negatives = tf.cast(tokens.targets, tf.int32), tf.cast(negatives, tf.int32)
     vectors, biases = params[cluster.table], bias_of(params, cluster)
     table = tf.cast(tf.gather(vectors, negatives), dtype)
-    bias = tf.gather(biases, negatives) - log_chances
+    bias = tf.gather(biases, negatives) - log_q
     target_vectors = tf.gather(vectors, targets)
     target_logits = tf.reduce_sum(f32(hidden) * target_vectors, 1) + tf.gather(biases, targets)
 

@@ -125,7 +125,7 @@ class Chosen(NamedTuple):
     """What the pipeline has picked for a softmax."""
 
     negatives: tuple[Tensor, Tensor] | None = None
-    """Indices into the touched words, and their log chances."""
+    """Indices into the touched words, and their log inclusion probabilities."""
     members: tuple[Tensor, ...] = ()
     """For each cluster of the tail, the tokens whose target is in it."""
 
@@ -153,7 +153,7 @@ class SoftmaxKernel(Protocol):
         params: Params,
         tokens: Tokens,
         negatives: Tensor,
-        log_chances: Tensor,
+        log_q: Tensor,
     ) -> HeadResult:
         """Over each token's target and the negatives."""
 
@@ -188,7 +188,7 @@ class SampledSoftmax(FullSoftmax):
     """The sampled softmax: the full one's weights, trained against a sample of the vocabulary.
 
     The softmax's sum is estimated without bias: the target's own term, plus each other negative's term
-    divided by its chance of being drawn.
+    divided by its inclusion probability.
     """
 
     num_sampled: Annotated[PositiveInt, In.STEPS] = 8192
@@ -196,7 +196,7 @@ class SampledSoftmax(FullSoftmax):
     sampling_power: Annotated[Fraction, In.STEPS] = 0.75
     """Negatives are drawn by frequency to this power"""
     batch_negatives: Annotated[bool, In.STEPS] = False
-    """Take the batch's own words as negatives too, in up to half of the places that are left to chance"""
+    """Take the batch's own words as negatives too, in up to half of the sampled slots"""
 
     def layout(self, vocab_size: int, width: int) -> Layout:
         whole = super().layout(vocab_size, width)

@@ -119,10 +119,10 @@ class Network:
         spec: ModelSpec,
         recurrence: Recurrence,
         dtype: tf.DType,
-        staged: Callable[[Any], Any] = jit_remat,
+        jit: Callable[[Any], Any] = jit_remat,
     ) -> None:
         self.spec, self.recurrence, self.dtype = spec, recurrence, dtype
-        self._embed, self._top = staged(self._embedded), staged(_above_the_layers)
+        self._embed, self._top = jit(self._embedded), jit(_above_the_layers)
 
     @staticmethod
     @functools.lru_cache(16)
@@ -209,7 +209,7 @@ def token_by_token(spec: ModelSpec) -> Network:
         after = tuple(spec.cell.step(p, x, state))
         return after[0], after
 
-    return Network(spec, cast(Recurrence, one_step), tf.float32, staged=lambda function: function)
+    return Network(spec, cast(Recurrence, one_step), tf.float32, jit=lambda function: function)
 
 
 def split_state(spec: ModelSpec, flat: Vectors) -> State:

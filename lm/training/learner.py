@@ -144,7 +144,7 @@ class Learner:
     def snapshot(self) -> Arrays:
         """The training state, and the model to use where that differs from the weights in it."""
         arrays, state = self.training_state(), self.variables[0].state
-        if self.replicas.is_chief and (state.average or state.ledger or self.spelling):
+        if self.replicas.is_chief and (state.average or state.lazy or self.spelling):
             arrays |= as_model(self.model_on_host())
         return arrays
 

@@ -64,7 +64,7 @@ class Progress:
     """By which a mirror knows this run from another."""
 
     @property
-    def is_judged(self) -> bool:
+    def is_validated(self) -> bool:
         return self.last_validation.get("step") == self.step
 
     def react(self, loss: float, config: Config) -> None:

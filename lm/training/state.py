@@ -91,10 +91,10 @@ def next_scaler(config: Config, old: Scaler, gradients: Params, finite: Scalar) 
 # takes a whole table. Each such weight ends with a *spare* row, at which padding points.
 #
 # Weight decay and averaging would move every row, so the others catch up later, exactly. While a row
-# gets no gradient, each step does  w <- f w  and  average <- d average + (1 - d) w.  A *ledger* keeps
+# gets no gradient, each step does  w <- f w  and  average <- d average + (1 - d) w.  `LazyUpdates` keeps
 # three float64 numbers: the sums of log f and log d, and R, the average that a row would have had from
-# the start, as a multiple of its weight. A row is stamped with these when it is written, and the two
-# readings give its present values in closed form.
+# the start, as a multiple of its weight. Each row stores these at its last update, and the two
+# sets give its present values in closed form.
 
 
 START = (0.0, 0.0, 1.0)
@@ -103,7 +103,7 @@ START = (0.0, 0.0, 1.0)
 class LazyUpdates(NamedTuple):
     now: Tensor
     """[3]"""
-    stamps: Tensor
+    last_update: Tensor
     """[words, 3]"""
 
     @staticmethod
@@ -118,7 +118,7 @@ class LazyUpdates(NamedTuple):
         f, d = (tf.maximum(tf.cast(x, tf.float64), 1e-30) for x in (f, d))
         logs = self.now[0] + tf.math.log(f), self.now[1] + tf.math.log(d)
         now = if_finite(tf.stack([*logs, d * self.now[2] / f + 1 - d]), self.now)
-        return LazyUpdates(now, tf.zeros_like(self.stamps) + now)
+        return LazyUpdates(now, tf.zeros_like(self.last_update) + now)
 
 
 class SparseRows:
@@ -127,7 +127,7 @@ class SparseRows:
     def __init__(self, spec: ModelSpec, keys: Any) -> None:
         by_name = (keys.params, keys.moments, keys.average)
         sparse = [each[name] for each in by_name for name in spec.sparse if name in each]
-        self.keys = set(tf.nest.flatten([sparse, keys.ledger.stamps if keys.ledger else []]))
+        self.keys = set(tf.nest.flatten([sparse, keys.lazy.last_update if keys.lazy else []]))
         self._trained = {name: spec.params[name] for name in spec.sparse if name in keys.moments}
 
     def gathered(
@@ -137,10 +137,10 @@ class SparseRows:
         state = map_leaves(
             lambda key: gather(values[key]) if key in self.keys else values[key], keys
         )
-        if not (state.ledger and (behind := self._trained)):
+        if not (state.lazy and (behind := self._trained)):
             return state
         params, average = _caught_up(
-            behind, only(state.params, behind), only(state.average, behind), state.ledger
+            behind, only(state.params, behind), only(state.average, behind), state.lazy
         )
         return state._replace(params=state.params | params, average=state.average | average)
 
@@ -169,12 +169,12 @@ def size_in_a_step(spec: ModelSpec, name: str, touched: int) -> int:
 
 @compiled
 def _caught_up(
-    described: Mapping[str, Param], params: Params, average: Params, ledger: LazyUpdates
+    described: Mapping[str, Param], params: Params, average: Params, lazy: LazyUpdates
 ) -> tuple[Params, Params]:
-    """The present `params` and `average` of the words that `ledger.stamps` belong to."""
-    now, stamps = ledger
-    decayed, kept = tf.exp(now[0] - stamps[:, 0]), tf.exp(now[1] - stamps[:, 1])
-    added = decayed * now[2] - kept * stamps[:, 2]
+    """The present `params` and `average` of the words that `lazy.last_update` belong to."""
+    now, last_update = lazy
+    decayed, kept = tf.exp(now[0] - last_update[:, 0]), tf.exp(now[1] - last_update[:, 1])
+    added = decayed * now[2] - kept * last_update[:, 2]
     new_params, new_average = Params({}), Params({})
     for name, weight in params.items():
         if described[name].is_matrix:
@@ -211,7 +211,7 @@ class TrainState(NamedTuple):
     """For each weight that is trained."""
     average: Params
     """Empty without averaging."""
-    ledger: LazyUpdates | None
+    lazy: LazyUpdates | None
     """With a sampled softmax, if there is weight decay or averaging."""
     carried: State
     """The recurrent state of this replica's rows; each part is [microbatches, B, size]."""
@@ -315,7 +315,7 @@ def _checkpoint_keys(spec: ModelSpec, state: TrainState) -> TrainState:
         {name: "spelling" if name == SPELLING else f"weights/{name}" for name in state.params},
         {name: {kind: f"{kind}/{name}" for kind in kinds} for name, kinds in state.moments.items()},
         {name: f"average/{name}" for name in state.average},
-        state.ledger and LazyUpdates._make(cast(Any, ["clock", "stamps"])),
+        state.lazy and LazyUpdates._make(cast(Any, ["clock", "stamps"])),
         tuple(
             tuple(f"carried/{name}_{number}" for name, _ in layer.state_sizes)
             for number, layer in enumerate(spec.layers)

@@ -275,12 +275,12 @@ def _moved(
         if name in state.average:
             mean = state.average[name]
             average[name] = if_finite(kept * mean + (1 - kept) * params[name], mean)
-    ledger, counters = state.ledger, state.counters
+    lazy, counters = state.lazy, state.counters
     return state._replace(
         params=params,
         moments=moments,
         average=average,
-        ledger=ledger and ledger.advanced(shrinks[spec.sparse[0]], kept, if_finite),
+        lazy=lazy and lazy.advanced(shrinks[spec.sparse[0]], kept, if_finite),
         counters=counters._replace(
             updates=if_finite(updates, counters.updates),
             averaged=if_finite(averaged, counters.averaged),

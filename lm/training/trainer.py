@@ -33,7 +33,7 @@ class Trainer:
     ) -> None:
         self.run, self.replicas = beginning.run, beginning.replicas
         self.options, self.stopper, self._kept = beginning.options, stopper, beginning.kept
-        self._status, self._untold = "", list[dict[str, Any]]()
+        self._status, self._pending_records = "", list[dict[str, Any]]()
         self._resume(beginning, config, corpus)
 
     def fit(self) -> dict[str, Any]:
@@ -43,12 +43,10 @@ class Trainer:
             stopped = self._loop()
             if stopped != REGROUP:
                 self._finish(validate=self.options.validates and stopped != "signal")
-        best = (
-            self.replicas.from_chief(lambda: self._wind_up(stopped)) if stopped != REGROUP else {}
-        )
+        best = self.replicas.from_chief(lambda: self._close(stopped)) if stopped != REGROUP else {}
         names = ("step", "loss", *self.learner.task.figures) if best else ()
         of_the_best = {f"best_{name}": best.get(name) for name in names}
-        validation = progress.last_validation if progress.is_judged else {}
+        validation = progress.last_validation if progress.is_validated else {}
         return {"step": progress.step, "stopped": stopped, **validation, **of_the_best}
 
     def _loop(self) -> str | None:
@@ -166,13 +164,13 @@ class Trainer:
 
     def _record(self, record: dict[str, Any]) -> None:
         self.recorder.write(record)
-        self._untold.append(record)
+        self._pending_records.append(record)
         if self.replicas.is_elastic:
             self._kept.records.append(record)
 
     def _call_back(self) -> str | None:
         """Once a step's own work is done, so that a callback that raises loses none of it."""
-        records, self._untold = self._untold, []
+        records, self._pending_records = self._pending_records, []
         if not records:
             return None
         with self.meter.paused():
@@ -211,7 +209,7 @@ class Trainer:
 
     def _finish(self, validate: bool) -> None:
         self.recorder.before_step(None)
-        if validate and not self.progress.is_judged:
+        if validate and not self.progress.is_validated:
             self._validate()
             self._saved_step = None  # The checkpoint is to hold its validation.
         if self._saved_step != self.progress.step:
@@ -219,7 +217,7 @@ class Trainer:
         self.replicas.from_chief(self.run.checkpoints.wait)
         self._call_back()
 
-    def _wind_up(self, stopped: str | None) -> dict[str, Any]:
+    def _close(self, stopped: str | None) -> dict[str, Any]:
         """Only the chief calls this, once all is saved. Returns the best checkpoint's validation."""
         progress, best = self.progress, self.best
         if stopped in ("signal", "max_minutes", "callback"):
@@ -244,7 +242,7 @@ class Trainer:
         learner's, and its validation if it has one."""
         progress, setting = self.progress, self.config.restore_best_checkpoint
         if not (setting and self.run.checkpoints.best.exists()):
-            return progress.step, None, progress.last_validation if progress.is_judged else {}
+            return progress.step, None, progress.last_validation if progress.is_validated else {}
         run = RunFolder(self.run.path)  # With the settings that this job has stored.
         saved = choice.chosen(run, self.config, setting, self.replicas)
         validation = self.best.validation if saved.step == self.best.step else {}

@@ -14,7 +14,7 @@ from lm.data.pipeline import (
     Windows,
     bucket_sizes,
     cluster_members,
-    inclusion_chances,
+    inclusion_probs,
     padded,
     uniform,
 )
@@ -148,11 +148,11 @@ def test_negatives_are_distinct_and_drawn_with_their_stated_chances():
     sampler = Sampler(counts, 60, 0.75)
     draws = np.array([sampler.draw(uniform(random))[0] for _ in range(4000)])
     assert all(len(set(draw)) == 60 for draw in draws)
-    chances = inclusion_chances(counts, 60, 0.75)
-    words, log_chances = sampler.draw(0.5)
-    np.testing.assert_allclose(np.exp(log_chances), chances[words], rtol=1e-6)
-    assert chances[counts.argmax()] == 1
-    np.testing.assert_allclose(np.bincount(draws.ravel(), minlength=300) / 4000, chances, atol=0.03)
+    probs = inclusion_probs(counts, 60, 0.75)
+    words, log_q = sampler.draw(0.5)
+    np.testing.assert_allclose(np.exp(log_q), probs[words], rtol=1e-6)
+    assert probs[counts.argmax()] == 1
+    np.testing.assert_allclose(np.bincount(draws.ravel(), minlength=300) / 4000, probs, atol=0.03)
 
 
 @pytest.mark.parametrize("wanted", [0, 12, 200])
@@ -161,10 +161,10 @@ def test_with_the_batchs_words_each_word_still_counts_once_on_average(wanted):
     sampler = Sampler(random.permutation(10_000 // np.arange(1, 301)), 60, 0.75)
     ids, weights = np.arange(wanted), np.zeros(300)
     for key in random.integers(1 << 32, size=4000):
-        words, log_chances = sampler.draw_with(ids, uniform(random), key)
-        assert len(set(words)) == len(words) == 60 and log_chances.max() == 0
-        assert wanted > 12 or set(ids) <= set(words[log_chances == 0])
-        weights[words] += np.exp(-log_chances) / 4000
+        words, log_q = sampler.draw_with(ids, uniform(random), key)
+        assert len(set(words)) == len(words) == 60 and log_q.max() == 0
+        assert wanted > 12 or set(ids) <= set(words[log_q == 0])
+        weights[words] += np.exp(-log_q) / 4000
     np.testing.assert_allclose(weights, 1, atol=0.25)
     assert weights.mean() == pytest.approx(1, abs=0.01)
 

@@ -78,10 +78,10 @@ def test_both_agree_with_the_checkpoint_in_a_process_without_us(trained):
         assert found["score"]["token_log_probs"][row] == pytest.approx(
             each + [0] * (5 - len(each)), abs=1e-4
         )
-        chances = model.next_token_probs(line.text)
-        best = np.argsort(-chances)[:3]
+        probs = model.next_token_probs(line.text)
+        best = np.argsort(-probs)[:3]
         assert found["top_k"]["tokens"][row] == [model.vocabulary[x] for x in best]
-        assert found["top_k"]["log_probs"][row] == pytest.approx(np.log(chances[best]), abs=1e-4)
+        assert found["top_k"]["log_probs"][row] == pytest.approx(np.log(probs[best]), abs=1e-4)
     state = model.initial_state(3)
     for time, column in enumerate(np.maximum(ids, 0).T):
         expected, state = model.step(column, state)

@@ -31,10 +31,10 @@ def chance_of(model, before, word):
 
 def assert_exhaustive(model, text, candidates, k):
     before, start = text[: text.rfind(" ") + 1], text.rpartition(" ")[2]
-    chances = {x: chance_of(model, before, x) for x in candidates if x.startswith(start)}
-    expected, found = sorted(chances, key=chances.get, reverse=True)[:k], model.complete(text, k)
+    probs = {x: chance_of(model, before, x) for x in candidates if x.startswith(start)}
+    expected, found = sorted(probs, key=probs.get, reverse=True)[:k], model.complete(text, k)
     assert [x.word for x in found] == expected
-    ratios = [x.probability / chances[x.word] for x in found]
+    ratios = [x.probability / probs[x.word] for x in found]
     assert (
         ratios == pytest.approx([ratios[0]] * k, rel=1e-3)
         and sum(x.probability for x in found) <= 1
@@ -45,8 +45,8 @@ def assert_exhaustive(model, text, candidates, k):
     "tokenizer", [{"kind": "char"}, {}, {"algorithm": "bpe", "vocab_size": 270}], ids=str
 )
 def test_the_words_are_those_of_exhaustive_search(tokenizer, tmp_path):
-    chance = random.Random(0)
-    lines = (chance.choices(FEW_LETTERS, range(20, 9, -1), k=5) for _ in range(300))
+    prob = random.Random(0)
+    lines = (prob.choices(FEW_LETTERS, range(20, 9, -1), k=5) for _ in range(300))
     model = model_of(
         corpus := corpus_of("".join(f"{' '.join(x)}\n" for x in lines), tmp_path, **tokenizer)
     )
@@ -74,9 +74,9 @@ def test_so_are_an_lstms_from_a_run_and_from_its_export(model, spoken_run):
 
 def test_a_word_models_are_its_likeliest_tokens(_trained):
     model = lm.load(_trained)
-    chances = dict(zip(model.vocabulary, model.next_token_probs("w5 w0").tolist(), strict=True))
+    probs = dict(zip(model.vocabulary, model.next_token_probs("w5 w0").tolist(), strict=True))
     for start in ("", "w2"):
-        own = {x: p for x, p in chances.items() if x.startswith(start)}
+        own = {x: p for x, p in probs.items() if x.startswith(start)}
         best = sorted((x for x in own if x[0] == "w"), key=own.get, reverse=True)[:20]
         found = {x.word: x.probability for x in model.complete(f"w5 w0 {start}", 20)}
         assert list(found) == best
@@ -199,9 +199,9 @@ def test_the_state_is_kept_between_keystrokes_and_changes_nothing(_trained, monk
             word.word,
             pytest.approx(word.probability, rel=1e-4),
         )
-    chances = model.next_token_probs(text)
+    probs = model.next_token_probs(text)
     assert model.complete(text, 1)[0].probability == pytest.approx(
-        chances[model.encode(model.complete(text)[0].word)[0]], rel=1e-4
+        probs[model.encode(model.complete(text)[0].word)[0]], rel=1e-4
     )
 
 

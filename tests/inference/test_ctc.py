@@ -33,13 +33,12 @@ def noise(seed, frames, labels=5, spread=1.5):
 
 def exhaustive(model, log_probs, labels):
     """Each text's total, as rescoring gives it to the sum over the text's paths."""
-    chances = defaultdict(float)
+    probs = defaultdict(float)
     for path in itertools.product(range(len(labels)), repeat=len(log_probs)):
         text = "".join(labels[label] for label, _ in itertools.groupby(path)).replace("\u2581", " ")
-        chances[" ".join(text.split())] += np.exp(log_probs[range(len(path)), path].sum())
+        probs[" ".join(text.split())] += np.exp(log_probs[range(len(path)), path].sum())
     records = (
-        {"id": i, "text": x, "acoustic_score": np.log(p)}
-        for i, (x, p) in enumerate(chances.items())
+        {"id": i, "text": x, "acoustic_score": np.log(p)} for i, (x, p) in enumerate(probs.items())
     )
     return {x["text"]: x["total_score"] for x in model.rescore(records, **WEIGHTS).best}
 

@@ -145,13 +145,13 @@ def test_the_probabilities_of_all_next_words_sum_to_1(tmp_path):
     ]
     (tmp_path / "lines").write_text("".join(f"ab a{word}\n" for word in words))
     rows = csv.DictReader(model.score_lines(tmp_path / "lines", None), delimiter="\t")
-    chances = [2 ** -float(row["surprisal_bits"]) for row in rows if row["position"] == "3"]
-    assert len(chances) == len(words) and sum(chances) == pytest.approx(1, abs=1e-3)
+    probs = [2 ** -float(row["surprisal_bits"]) for row in rows if row["position"] == "3"]
+    assert len(probs) == len(words) and sum(probs) == pytest.approx(1, abs=1e-3)
     plain = [
         math.exp(sum(x.log_prob for x in each.tokens[4:-1]))
         for each in model.score([f"ab a{x}" for x in words[1:]])
     ]
-    assert abs(sum(plain) + chances[0] - 1) > 0.05
+    assert abs(sum(plain) + probs[0] - 1) > 0.05
 
 
 def test_both_engines_correct_alike(score, spoken_run, command, tmp_path):

@@ -41,9 +41,9 @@ def test_a_score_stands_alone_and_equals_evaluation_and_stepping(model, trained,
     (tmp_path / "one").write_text(LINES[0])
     result = command("--mode=eval", f"--logdir={trained}", f"--input={tmp_path / 'one'}").result
     assert -result["loss"] * result["tokens"] == pytest.approx(scores[0]["log_prob"], abs=1e-4)
-    chances = model.next_token_probs("w0 w3")
-    assert chances.sum() == pytest.approx(1, abs=1e-5)
-    assert math.log(chances[model.encode("w24")[0]]) == pytest.approx(
+    probs = model.next_token_probs("w0 w3")
+    assert probs.sum() == pytest.approx(1, abs=1e-5)
+    assert math.log(probs[model.encode("w24")[0]]) == pytest.approx(
         scores[0]["tokens"][2]["log_prob"], abs=1e-4
     )
 
@@ -51,10 +51,10 @@ def test_a_score_stands_alone_and_equals_evaluation_and_stepping(model, trained,
 def test_a_line_of_100000_words(model):
     short, long = model.score(["w1", "w0 w3 " * 50_000])
     assert (len(short.tokens), len(long.tokens)) == (2, 100_001)
-    chances = np.array([token.log_prob for token in long.tokens])
+    probs = np.array([token.log_prob for token in long.tokens])
     settled = [token.log_prob for token in model.score("w0 w3 " * 200).tokens[398:400]]
-    np.testing.assert_allclose(chances[400:-1].reshape(-1, 2), [settled] * 49_800, atol=1e-4)
-    assert long.log_prob == pytest.approx(chances.sum())
+    np.testing.assert_allclose(probs[400:-1].reshape(-1, 2), [settled] * 49_800, atol=1e-4)
+    assert long.log_prob == pytest.approx(probs.sum())
 
 
 def test_the_table_from_stdin(model, trained, command, monkeypatch):
@@ -71,8 +71,8 @@ def test_the_table_from_stdin(model, trained, command, monkeypatch):
         ("zebra", "1"),
         ("<eos>", "0"),
     ]
-    chances = model.next_token_probs()
-    expected = [-np.log2(chances[model.encode("w0")[0]]), -(chances * np.log2(chances)).sum()]
+    probs = model.next_token_probs()
+    expected = [-np.log2(probs[model.encode("w0")[0]]), -(probs * np.log2(probs)).sum()]
     assert [float(x) for x in rows[1][3:5]] == pytest.approx(expected, abs=1e-3)
 
 

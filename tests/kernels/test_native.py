@@ -76,17 +76,17 @@ def layer_results(library, dtype, time, rows, width, units):
 def head_results(library, dtype, count, width, words, sampled):
     random = np.random.default_rng(0)
     targets, negatives = random.integers(words, size=count), random.permutation(words)[:sampled]
-    *inputs, weights, log_chances = drawn(1, (count, width), (words, width), words, count, sampled)
+    *inputs, weights, log_q = drawn(1, (count, width), (words, width), words, count, sampled)
     hidden, table, bias = floats(inputs)
     ours = NativeSoftmax(library).sampled(
         WORDS,
         {WORDS.table: table, WORDS.bias: bias},
         Tokens(tf.cast(hidden, dtype), tf.constant(targets), *floats([weights])),
         tf.constant(negatives),
-        *floats([log_chances]),
+        *floats([log_q]),
     )
     shares = np.full((count, words), 0.0 if sampled else 1.0)
-    shares[:, negatives] = np.exp(-log_chances)
+    shares[:, negatives] = np.exp(-log_q)
     shares[np.arange(count), targets] = 1
     hidden, table, bias = inputs = list(map(tf.constant, inputs))
     with tf.GradientTape() as tape:

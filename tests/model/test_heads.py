@@ -45,8 +45,8 @@ def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request)
     monkeypatch.setattr("lm.kernels.softmax.MIN_CHUNK", 16)
     spec, weights, hidden, targets = setting(softmax, time)
     hidden, targets = tf.reshape(hidden, [-1, 8]), targets.ravel()
-    negatives, chances = np.arange(0, 48, 4), np.linspace(1, 0.1, 12)
-    sample = tf.constant(negatives), tf.constant(np.log(chances), tf.float32)
+    negatives, probs = np.arange(0, 48, 4), np.linspace(1, 0.1, 12)
+    sample = tf.constant(negatives), tf.constant(np.log(probs), tf.float32)
     tokens = Tokens(hidden, tf.constant(targets), tf.fill(targets.shape, 0.25))
     clusters = [cluster_members(targets[None], cluster, 8)[0] for cluster in spec.layout.tail]
 
@@ -65,7 +65,7 @@ def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request)
         if softmax == "sampled":
             assert np.isin(targets, negatives).any()
             shares = np.zeros((*targets.shape, VOCABULARY))
-            shares[..., negatives] = 1 / chances
+            shares[..., negatives] = 1 / probs
             np.put_along_axis(shares, targets[..., None], 1, -1)
             expected += tf.math.log(tf.reduce_sum(tf.exp(reference.log_probs(w, h)) * shares, -1))
         total = 0.25 * tf.reduce_sum(expected)

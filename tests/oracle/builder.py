@@ -57,13 +57,13 @@ class BatchBuilder:
         return part._replace(members=clusters)
 
     def _sample(self, window, u, key):
-        negatives, log_chances = self._negatives(window, u, key)
+        negatives, log_q = self._negatives(window, u, key)
         touched, words = self._distinct(window, negatives), self.layout.vocab_size
         places = np.zeros(words, np.int64)
         places[touched] = np.arange(len(touched))
         room = self._room_for_touched(window.shape[1] - 1)
         touched = padding.padded([touched], room, words)[0]
-        return Sample(touched, places[negatives], log_chances), places
+        return Sample(touched, places[negatives], log_q), places
 
     def _negatives(self, window, u, key):
         if self.config.model.batch_negatives:

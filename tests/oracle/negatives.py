@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm.data.pipeline import inclusion_chances, uncertain_widths
+from lm.data.pipeline import inclusion_probs, uncertain_widths
 
 
 def _murmur(x):
@@ -13,7 +13,7 @@ def _murmur(x):
 
 class Sampler:
     def __init__(self, counts, size, power):
-        self._size, self._chances = size, inclusion_chances(counts, size, power)
+        self._size, self._chances = size, inclusion_probs(counts, size, power)
         self._ends, self._certain = np.cumsum(self._chances), np.flatnonzero(self._chances == 1)
 
     def draw(self, u):
@@ -29,6 +29,6 @@ class Sampler:
         apart = widths.sum() / count
         points = ((np.arange(count) + u) * apart).astype(np.int64)
         picked = np.searchsorted(np.cumsum(widths), points, "right")
-        log_chances = np.log(widths[picked] / apart).astype(np.float32)
+        log_q = np.log(widths[picked] / apart).astype(np.float32)
         words = np.concatenate([self._certain, np.sort(wanted), picked])
-        return words, np.pad(log_chances, (self._size - count, 0))
+        return words, np.pad(log_q, (self._size - count, 0))

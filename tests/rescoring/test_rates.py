@@ -275,10 +275,10 @@ def test_the_bigram_discount_is_the_models_own_after_one_token(_trained, monkeyp
 
 
 def test_a_beam_drops_only_what_the_guess_puts_behind(_trained, monkeypatch):
-    model, chance = lm.load(_trained), random.Random(0)
+    model, prob = lm.load(_trained), random.Random(0)
     texts = [" ".join(f"w{chance.randrange(30)}" for _ in range(5)) for _ in range(200)]
     records = [
-        {"id": i // 10, "text": x, "acoustic_score": -chance.uniform(0, 9)}
+        {"id": i // 10, "text": x, "acoustic_score": -prob.uniform(0, 9)}
         for i, x in enumerate(texts)
     ]
     weights = {"lm_weight": 2, "bigram_discount": 0.5, "frequency_discount": 0}
@@ -288,11 +288,11 @@ def test_a_beam_drops_only_what_the_guess_puts_behind(_trained, monkeypatch):
     ]
 
     alone = [x | {"id": i} for i, x in enumerate(records)]
-    guesses = model.rescore(alone, **weights | {"lm_weight": 0, "bigram_discount": -1.5}).best
+    predictions = model.rescore(alone, **weights | {"lm_weight": 0, "bigram_discount": -1.5}).best
     totals = model.rescore(alone, **weights).best
     expected, tokens = [], 0
     for first in range(0, 200, 10):
-        guessed = {i: guesses[i]["total_score"] for i in range(first, first + 10)}
+        guessed = {i: predictions[i]["total_score"] for i in range(first, first + 10)}
         kept = [i for i, x in guessed.items() if x >= max(guessed.values()) - 2 * 1.5]
         expected.append(max((totals[i] for i in kept), key=lambda x: x["total_score"]))
         tokens += 6 * len(kept)

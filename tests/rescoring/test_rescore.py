@@ -20,7 +20,7 @@ from tests.corpus.test_sources import write
 @pytest.fixture(scope="module")
 def speech(text_folder):
     """References, and lists in which the truth has a little less than the best acoustic score."""
-    chance, references, nbest = random.Random(0), {}, {}
+    prob, references, nbest = random.Random(0), {}, {}
     for i, truth in enumerate((text_folder / "test.txt").read_text().splitlines()):
         words = truth.split()
         wrong = [
@@ -200,8 +200,10 @@ def test_unseen_words_and_rare_tokens_are_weighed(spoken_run, command, tmp_path)
     records = ({"id": "u", "text": x, "acoustic_score": y} for x, y in texts.items())
     (tmp_path / "lists").write_text("".join(json.dumps(each) + "\n" for each in records))
     assert not any(token.unknown for token in model.score("W0, w00").tokens)
-    rarity = [-np.log((counts[model.encode(x + "\n")] + 0.5) / counts.sum()).sum() for x in texts]
-    turns = {"unknown_penalty": 1, "frequency_discount": 1 / (rarity[1] - rarity[0])}
+    unigram_nll = [
+        -np.log((counts[model.encode(x + "\n")] + 0.5) / counts.sum()).sum() for x in texts
+    ]
+    turns = {"unknown_penalty": 1, "frequency_discount": 1 / (unigram_nll[1] - unigram_nll[0])}
     flags = [
         f"--input={tmp_path / 'lists'}",
         *(f"--score.{name}=0" for name in ("lm_weight", *turns)),

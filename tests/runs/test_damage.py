@@ -24,15 +24,15 @@ HARMS = ["delete", "empty", "cut", "zero", "zero a part", "flip"]
 CACHE = ["--mode=eval", "--eval.cache_size=10", "--split=test"]
 
 
-def harm(path, how, chance):
+def harm(path, how, prob):
     content = bytearray(path.read_bytes())
-    place = chance.randrange(len(content) - 2)
+    place = prob.randrange(len(content) - 2)
     if how == "delete":
         return path.unlink()
     if how in ("empty", "cut"):
         del content[place if how == "cut" else 0 :]
     elif how == "flip":
-        content[place] ^= 1 << chance.randrange(8)
+        content[place] ^= 1 << prob.randrange(8)
     else:
         span = slice(place, place + 64) if how == "zero a part" else slice(None)
         content[span] = bytes(len(content[span]))
@@ -69,10 +69,10 @@ def names(message, file):
 
 @pytest.mark.parametrize("file", FILES)
 def test_what_is_read_is_right_or_the_file_is_named(file, whole, tmp_path, capsys):
-    run, chance = shutil.copytree(whole[0], tmp_path / "run"), random.Random(file)
+    run, prob = shutil.copytree(whole[0], tmp_path / "run"), random.Random(file)
     expected = list(what_is_read(run))
     for how in HARMS + ["flip"] * 60 + ["cut", "zero a part"] * 10:
-        harm(run / file, how, chance)
+        harm(run / file, how, prob)
         try:
             right, message = list(what_is_read(run)) == expected, capsys.readouterr().err
         except lm.UserError as error:
@@ -86,8 +86,8 @@ def test_what_is_read_is_right_or_the_file_is_named(file, whole, tmp_path, capsy
 @pytest.mark.parametrize("file", FILES)
 def test_evaluating_and_resuming(file, whole, tmp_path, capsys):
     source, flags, expected = whole
-    run, chance = shutil.copytree(source, tmp_path / "run"), random.Random(file)
-    harm(run / file, chance.choice(HARMS[:4]), chance)
+    run, prob = shutil.copytree(source, tmp_path / "run"), random.Random(file)
+    harm(run / file, prob.choice(HARMS[:4]), prob)
     code = cli.main([*CACHE, f"--logdir={run}"])
     out, err = capsys.readouterr()
     assert (code, out) == (0, expected) or names(err, file), err

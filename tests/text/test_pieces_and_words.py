@@ -68,8 +68,8 @@ def corpus_of(text, folder, foreign=None, **tokenizer):
 
 
 def sentences(end="\n"):
-    chance = random.Random(0)
-    return "".join(" ".join(chance.choices(WORDS, k=6)) + end for _ in range(400))
+    prob = random.Random(0)
+    return "".join(" ".join(prob.choices(WORDS, k=6)) + end for _ in range(400))
 
 
 KINDS = {
@@ -183,8 +183,8 @@ def test_a_space_at_a_lines_end_costs_nothing_unless_the_corpus_had_them(corpus,
 
 
 def test_a_model_of_text_without_spaces_keeps_one(tmp_path):
-    chance = random.Random(0)
-    text = "".join("".join(chance.choices("一丁七万丈三", k=9)) + "\n" for _ in range(300))
+    prob = random.Random(0)
+    text = "".join("".join(prob.choices("一丁七万丈三", k=9)) + "\n" for _ in range(300))
     tokenizer = corpus_of(text, tmp_path).tokenizer
     assert [tokenizer.decode(tokenizer.encode(x)) for x in ("一 丁", "一\u2581丁")] == [
         "一 丁",

@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 
 
 def _in_words(texts: list[bytes], size: int) -> Cut:
-    """As `Tokenizer.cut` does it, but without Python's lock."""
+    """As `Tokenizer.cut` does it, but without the GIL."""
     import pyarrow
     from pyarrow import compute
 

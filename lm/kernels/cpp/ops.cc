@@ -211,7 +211,7 @@ bool define(const char* name, std::vector<const char*> inputs, std::vector<const
                      {"d_x: float", "d_kernel: float", "d_recurrent: float", "d_bias: float", "d_z: float"}),
     define<softmax>("LmSoftmax" VARIANT,
                     {"hidden: float", "table: float", "bias: float", "targets: int32", "weights: float",
-                     "negatives: int32", "log_chances: float"},
+                     "negatives: int32", "log_q: float"},
                     {"losses: float", "d_hidden: float", "d_table: float", "d_bias: float"}),
 };
 

@@ -13,7 +13,7 @@ struct Head {
   const float* weights;           // [N]
   Index sampled;                  // 0 for the full softmax.
   const std::int32_t* negatives;  // [sampled]
-  const float* log_chances;       // [sampled]
+  const float* log_q;       // [sampled]
   float* losses;
   Matrix d_hidden, d_table, d_bias;
 };
@@ -45,7 +45,7 @@ class Softmax {
   void operator()(Member& me) const {
     me.share(a_.sampled, 64, [&](Index k) {
       std::copy_n(a_.table.row(a_.negatives[k]), table_.width, table_.row(k));
-      bias_.data[k] = a_.bias.data[a_.negatives[k]] - a_.log_chances[k];
+      bias_.data[k] = a_.bias.data[a_.negatives[k]] - a_.log_q[k];
     });
     for (Index first = 0; first < a_.hidden.rows; first += logits_.rows) {
       const Index count = std::min(logits_.rows, a_.hidden.rows - first);

@@ -74,7 +74,7 @@ class BatchSampler:
 # A classifier's batches: whole texts, each padded at its end. W is the number of windows.
 
 
-class Order(NamedTuple):
+class StepSpec(NamedTuple):
     ends: Any
     """[global batch] where each text's ids end."""
     lengths: Any
@@ -96,7 +96,7 @@ class HostTexts(NamedTuple):
     touched: Tensor
 
 
-class TextPipeline(Pipeline[Order]):
+class TextPipeline(Pipeline[StepSpec]):
     def __init__(
         self, config: Config, examples: Examples, vocab_size: int, eos: int, replicas: int
     ) -> None:
@@ -107,23 +107,23 @@ class TextPipeline(Pipeline[Order]):
         self.tokens_a_row = float(self.texts.lengths.mean())
         self._ids = Mapped(examples.ids)
 
-    def order(self, step: int) -> Order:
+    def step_spec(self, step: int) -> StepSpec:
         members = self.texts.members(step)
         ends, labels = self.examples.ends[members], self.examples.labels[members]
         key, _ = step_draws(self.config, step)
-        return Order(ends, self.texts.lengths[members], labels, *self.texts.windows(step), key)
+        return StepSpec(ends, self.texts.lengths[members], labels, *self.texts.windows(step), key)
 
     def shape_at(self, step: int) -> tuple[int, bool]:
         windows, time = self.texts.windows(step)
         return time, windows > 1
 
-    def builder(self, replicas: Sequence[int]) -> Callable[[Order], list[HostTexts]]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[StepSpec], list[HostTexts]]:
         sizes = self._buckets
 
-        def build(order: Order) -> list[HostTexts]:
-            now = tf.range(order.windows * order.time)[:, None]
-            left = order.lengths - now  # [W x T, global batch]
-            positions = tf.clip_by_value(order.ends - left, 0, self._ids.size - 1)
+        def build(step_spec: StepSpec) -> list[HostTexts]:
+            now = tf.range(step_spec.windows * step_spec.time)[:, None]
+            left = step_spec.lengths - now  # [W x T, global batch]
+            positions = tf.clip_by_value(step_spec.ends - left, 0, self._ids.size - 1)
             read = self._ids.take(positions, tf.int64)
             ids = tf.where(
                 (now > 0) & (left > 0), read, np.int64(self.eos)
@@ -135,10 +135,14 @@ class TextPipeline(Pipeline[Order]):
             def of_a_replica(rows: NDArray[np.int64]) -> HostTexts:
                 def own(x: Tensor) -> Tensor:
                     seated = tf.transpose(tf.gather(x, rows, axis=1), [1, 0, 2])
-                    return tf.reshape(seated, [len(rows), order.windows, order.time, rows.shape[1]])
+                    return tf.reshape(
+                        seated, [len(rows), step_spec.windows, step_spec.time, rows.shape[1]]
+                    )
 
-                labels = tf.gather(order.labels, rows)
-                return HostTexts(own(ids), own(left), tf.cast(labels, tf.int64), order.key, touched)
+                labels = tf.gather(step_spec.labels, rows)
+                return HostTexts(
+                    own(ids), own(left), tf.cast(labels, tf.int64), step_spec.key, touched
+                )
 
             return [of_a_replica(self.sharding.rows[replica]) for replica in replicas]
 

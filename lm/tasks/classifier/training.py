@@ -236,11 +236,11 @@ def accuracy(
         """For each class: the nats of its texts, how often it was predicted, and how often rightly."""
         own = slice(replicas.local[index], None, replicas.count)
         log_probs = reader.log_probs(params[index], texts[own], observe)
-        labels, guesses = examples.labels[own], log_probs.argmax(1)
+        labels, predictions = examples.labels[own], log_probs.argmax(1)
         sums = np.zeros((3, classes))
         np.add.at(sums[0], labels, -log_probs[np.arange(len(labels)), labels])
-        np.add.at(sums[1], guesses, 1)
-        np.add.at(sums[2], guesses, guesses == labels)
+        np.add.at(sums[1], predictions, 1)
+        np.add.at(sums[2], predictions, predictions == labels)
         return sums.ravel()
 
     with console.progress(f"Evaluating {name}", len(texts)) as show:
@@ -299,17 +299,19 @@ class ClassifierTraining(Training):
             log_probs = self._reader.log_probs(
                 params, self._valid.texts(), lambda _: self.replicas.watchdog.beat()
             )
-        guesses, chances = log_probs.argmax(1), np.exp(log_probs.max(1))
+        predictions, probs = log_probs.argmax(1), np.exp(log_probs.max(1))
         classes, labels = self.corpus.classes, self._valid.labels
-        wrong, mistakes = np.flatnonzero(guesses != labels), []
-        for i in wrong[np.argsort(-chances[wrong], kind="stable")][:MISTAKES]:
+        wrong, mistakes = np.flatnonzero(predictions != labels), []
+        for i in wrong[np.argsort(-probs[wrong], kind="stable")][:MISTAKES]:
             ids = self._valid.text(i)[:-1].tolist()
             text = self.corpus.tokenizer.decode(ids[:SHOWN_TOKENS]) + " ..." * (
                 len(ids) > SHOWN_TOKENS
             )
-            mistakes.append([classes[labels[i]], classes[guesses[i]], f"{chances[i]:.1%}", text])
+            mistakes.append(
+                [classes[labels[i]], classes[predictions[i]], f"{chances[i]:.1%}", text]
+            )
         values = {
-            "confusion": _confusion(classes, labels, guesses),
+            "confusion": _confusion(classes, labels, predictions),
             "mistakes": mistakes,
             "wrong": len(wrong),
         }
@@ -317,7 +319,7 @@ class ClassifierTraining(Training):
 
 
 def _confusion(
-    classes: Sequence[str], labels: NDArray[np.int64], guesses: NDArray[np.int64]
+    classes: Sequence[str], labels: NDArray[np.int64], predictions: NDArray[np.int64]
 ) -> list[tuple[str, list[int]]]:
     """Past the commonest classes, the others share a row and a column."""
     counts = np.bincount(labels, minlength=len(classes))
@@ -326,5 +328,5 @@ def _confusion(
     places = np.full(len(classes), len(shown))
     places[shown] = np.arange(len(shown))
     matrix = np.zeros((len(names), len(names)), int)
-    np.add.at(matrix, (places[labels], places[guesses]), 1)
+    np.add.at(matrix, (places[labels], places[predictions]), 1)
     return list(zip(names, matrix.tolist(), strict=True))
