@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import Floats, Tokenizer
 from lm.inference.engines import Engine
-from lm.inference.rescore import RescoringWeights, unigram_nlls, to_the_models_case
+from lm.inference.rescore import RescoringWeights, to_the_models_case, unigram_nlls
 from lm.util.errors import UserError
 
 # A text's rescoring total, a word at a time, for many texts at once. Decoders search with this.

@@ -20,7 +20,7 @@ from lm.training.learner import Learner
 from lm.training.options import REGROUP, Options, Stopper
 from lm.training.planning import footprint_of
 from lm.training.reporting import Meter, announce
-from lm.training.resume import ElasticState, ResumeState
+from lm.training.resume import ElasticState, resume
 from lm.training.schedule import learning_rate
 from lm.training.trainer import Trainer
 from lm.util.console import say
@@ -55,8 +55,10 @@ def _on_these_ranks(
         _check_same_job(config, corpus, options, replicas)
         mirror = Mirror(config.mirror, run, replicas.watchdog.beat) if config.mirror else None
         with ExitStack() as stack:
-            beginning = ResumeState(run, replicas, options, kept, mirror, stack)
-            result = Trainer(beginning, config, corpus, stopper).fit()
+            learner, progress, state = resume(
+                run, config, corpus, replicas, options, kept, mirror, stack
+            )
+            result = Trainer(run, learner, progress, options, stopper, kept).fit(state)
         replicas.total(0)  # A launcher ends every rank when the first one exits.
     if mirror and mirror.failure and result["stopped"] != REGROUP:
         raise UserError(mirror.failure)

@@ -1,5 +1,6 @@
 """Where a job begins, and the best checkpoint that it has to beat."""
 
+import copy
 import dataclasses
 import math
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from lm.data.corpus.store import Corpus
 from lm.kernels.check import part_fingerprints
 from lm.parallel.replicas import Replicas, on_each_device
 from lm.runs import logs, metrics
-from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model
+from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model, weights_in
 from lm.runs.exported import model_folder
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
@@ -111,9 +112,11 @@ class Best:
 # The chief reads the run folder and `load_model`, and hands the others what they hold.
 
 
-class Found(NamedTuple):
-    continues: bool
+class ResumeState(NamedTuple):
+    """What the chief finds, besides the arrays."""
+
     progress: dict[str, Any] | None
+    """None if the job starts from step 0."""
     changed: list[str]
     """Settings that differ from the stored ones."""
     global_batch_size: int | None
@@ -153,7 +156,7 @@ def _read(
     run: RunFolder,
     options: Options,
     kept: ElasticState,
-) -> tuple[Found, Arrays]:
+) -> tuple[ResumeState, Arrays]:
     newest, size = kept.checkpoint, config.global_batch_size
     continues = run.continues(options.continue_learning, options.check_empty)
     changes = run.check_unchanged(config, corpus) if continues else {}
@@ -170,7 +173,7 @@ def _read(
             config.model_copy(update={"global_batch_size": rows}) if kept.checkpoint else run.config
         )
         size = _global_batch_size(config, stored, rows, replicas.count, options)
-        return Found(continues, newest.progress, list(changes), size), newest.arrays
+        return ResumeState(newest.progress, list(changes), size), newest.arrays
     if continues:
         warn(
             f"{run.checkpoints.folder} has no step checkpoint to go on from, so training starts from "
@@ -180,7 +183,7 @@ def _read(
     if config.load_model:
         source = model_folder(config.load_model)
         arrays = as_model(task_of(config).starting_weights(source, corpus, replicas))
-    return Found(continues, None, list(changes), size), arrays
+    return ResumeState(None, list(changes), size), arrays
 
 
 def say_how_it_goes_on(learner: Learner, progress: Progress, changed: list[str]) -> None:
@@ -203,60 +206,57 @@ def say_how_it_goes_on(learner: Learner, progress: Progress, changed: list[str])
         )
 
 
-class ResumeState:
-    """The run folder is locked until `stack` closes, and is not touched if anything is refused."""
+def resume(
+    run: RunFolder,
+    config: Config,
+    corpus: Corpus,
+    replicas: Replicas,
+    options: Options,
+    kept: ElasticState,
+    mirror: Mirror | None,
+    stack: ExitStack,
+) -> tuple[Learner, Progress, ResumeState]:
+    """Put the model where the run left off, and make the run folder this job's. The folder is locked
+    until `stack` closes, and is not touched if anything is refused."""
+    locks_first = run.path.is_dir() or mirror
+    arrays = Arrays()
 
-    def __init__(
-        self,
-        run: RunFolder,
-        replicas: Replicas,
-        options: Options,
-        kept: ElasticState,
-        mirror: Mirror | None,
-        stack: ExitStack,
-    ) -> None:
-        self.run, self.replicas, self.options = run, replicas, options
-        self.kept, self.mirror, self.stack = kept, mirror, stack
-        self._locks_first = run.path.is_dir() or mirror
+    def read() -> ResumeState:
+        if locks_first:
+            if not run.path.is_dir():
+                run.continues("auto")  # It may be a file.
+            stack.enter_context(run.locked())
+        if mirror:
+            remembered = kept.checkpoint and kept.checkpoint.progress
+            mirror.catch_up(options.continue_learning, options.check_empty, remembered)
+        found, found_arrays = _read(config, corpus, replicas, run, options, kept)
+        arrays.update(found_arrays)
+        return found
 
-    def read(self, config: Config, corpus: Corpus) -> tuple[Found, Arrays]:
-        run, options, arrays = self.run, self.options, Arrays()
+    def write() -> str | None:
+        """Returns the id by which the mirror knows the run."""
+        if not locks_first:
+            stack.enter_context(run.locked())
+            run.continues(False, options.check_empty)  # Another job may have been quicker.
+        run.write(config, corpus, part_fingerprints(config, learner.spec))
+        kept.write_to(run)
+        if not state.progress:
+            run.tuning.unlink(missing_ok=True)  # Its format 1 goes by the number of the step.
+        if options.enable_logs:
+            stack.enter_context(logs.kept(run.path, options.config_file))
+        if mirror:
+            stack.enter_context(mirror.copying(config.num_checkpoints, config.cluster.timeout / 2))
+        stack.callback(run.checkpoints.wait_quietly)
+        return mirror.id if mirror else progress.mirror_id
 
-        def on_the_chief() -> Found:
-            if self._locks_first:
-                if not run.path.is_dir():
-                    run.continues("auto")  # It may be a file.
-                self.stack.enter_context(run.locked())
-            if self.mirror:
-                remembered = self.kept.checkpoint and self.kept.checkpoint.progress
-                self.mirror.catch_up(options.continue_learning, options.check_empty, remembered)
-            found, state = _read(config, corpus, self.replicas, run, options, self.kept)
-            arrays.update(state)
-            return found
-
-        found = Found(*self.replicas.from_chief(on_the_chief))
-        return found, self.replicas.broadcast(arrays)
-
-    def write(self, config: Config, corpus: Corpus, found: Found) -> str | None:
-        """Make the folder this job's. Returns the id by which the mirror knows it."""
-        run, stack, mirror = self.run, self.stack, self.mirror
-
-        def on_the_chief() -> str | None:
-            if not self._locks_first:
-                stack.enter_context(run.locked())
-                run.continues(False, self.options.check_empty)  # Another job may have been quicker.
-            spec = task_of(config).spec(len(corpus.counts), corpus.classes)
-            run.write(config, corpus, part_fingerprints(config, spec))
-            self.kept.write_to(run)
-            if not found.progress:
-                run.tuning.unlink(missing_ok=True)  # Its format 1 goes by the number of the step.
-            if self.options.enable_logs:
-                stack.enter_context(logs.kept(run.path, self.options.config_file))
-            if mirror:
-                stack.enter_context(
-                    mirror.copying(config.num_checkpoints, config.cluster.timeout / 2)
-                )
-            stack.callback(run.checkpoints.wait_quietly)
-            return mirror.id if mirror else (found.progress or {}).get("mirror_id")
-
-        return self.replicas.from_chief(on_the_chief)
+    state = ResumeState(*replicas.from_chief(read))
+    arrays = replicas.broadcast(arrays)
+    config = config.model_copy(update={"global_batch_size": state.global_batch_size})
+    learner = Learner(config, corpus, replicas, weights_in(arrays))
+    for variables in learner.variables:
+        stack.callback(variables.free)
+    progress = Progress(**copy.deepcopy(state.progress) or {})
+    if state.progress:
+        learner.restore(arrays)
+    progress.mirror_id = replicas.from_chief(write)
+    return learner, progress, state

@@ -1,18 +1,16 @@
-"""The job on one set of replicas. A new `Trainer` stands where the run left off, and `fit` goes on."""
+"""The training loop, and all that hangs on it: reports, validation, saving and stopping."""
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from lm.config import Config
 from lm.data.batches import StepInput
-from lm.data.corpus.store import Corpus
 from lm.model.weights import HostParams
 from lm.parallel.replicas import Replicas, on_each_device
-from lm.runs.checkpoints import Checkpoint, weights_in
+from lm.runs.checkpoints import Checkpoint
 from lm.runs.folder import RunFolder
 from lm.runs.report import write_report
 from lm.tasks import choice
@@ -20,7 +18,7 @@ from lm.training.learner import Learner, StepMetrics
 from lm.training.options import REGROUP, Stopper
 from lm.training.planning import set_length
 from lm.training.reporting import Meter, Recorder, announce, progress_line
-from lm.training.resume import Best, ResumeState, say_how_it_goes_on
+from lm.training.resume import Best, ElasticState, ResumeState, say_how_it_goes_on
 from lm.training.schedule import Progress, learning_rate, validation_steps
 from lm.util import console
 from lm.util.console import say, warn
@@ -29,18 +27,68 @@ from lm.util.errors import UserError
 
 class Trainer:
     def __init__(
-        self, beginning: ResumeState, config: Config, corpus: Corpus, stopper: Stopper
+        self,
+        run: RunFolder,
+        learner: Learner,
+        progress: Progress,
+        options: Options,
+        stopper: Stopper,
+        kept: ElasticState,
     ) -> None:
-        self.run, self.replicas = beginning.run, beginning.replicas
-        self.options, self.stopper, self._kept = beginning.options, stopper, beginning.kept
-        self._status, self._pending_records = "", list[dict[str, Any]]()
-        self._resume(beginning, config, corpus)
+        self.run = run
+        self.learner = learner
+        self.config = learner.config
+        self.replicas = replicas = learner.replicas
+        self.progress = progress
+        self.options = options
+        self.stopper = stopper
+        self.stopped: str | None = None
+        """Why the run is to stop short of its end."""
+        self.recorder = Recorder(run if replicas.is_chief else None, progress.step, options.profile)
+        self.meter = Meter(learner)
+        self.best = Best(learner, run.checkpoints, kept)
+        self._kept = kept
+        self._status = ""
+        self._pending_records: list[dict[str, Any]] = []
+        self._validations: Iterator[int] = iter(())
+        self._next_validation: int | None = None
+        # A state that came from memory may not be in any checkpoint yet.
+        on_disk = replicas.from_chief(lambda: progress.step in (0, *run.checkpoints.steps()))
+        self._saved_step = progress.step if on_disk else None
 
-    def fit(self) -> dict[str, Any]:
+    def _loop(self, after_step: Sequence[Callable[[], None]]) -> None:
+        inputs = self._inputs()
+        while not (self.stopped or self._is_finished()):
+            self._before_step()
+            given = next(inputs)
+            self.meter.count(given)
+            self.learner.step(given)
+            self.progress.step += 1
+            for hook in after_step:
+                hook()
+
+    def fit(self, state: ResumeState) -> dict[str, Any]:
         """Returns where the run ended, why if it stopped short, its validation there, and its best."""
+        self._take_over(state)
         progress = self.progress
+        total = self.learner.total_steps
         with self._saving_on_failure():
-            stopped = self._loop()
+            self._before_training()
+            with console.progress("Training", total, start=progress.step, plain_lines=False) as bar:
+                self._loop(
+                    after_step=[
+                        self._vote_on_stopping,
+                        self._report_if_due,
+                        self._validate_if_due,
+                        self._save_if_due,
+                        self._call_back,
+                        self._commit_if_due,
+                        lambda: bar(progress.step, self._status),
+                    ]
+                )
+            stopped = self.stopped
+            if self._is_finished():
+                stopped = "early_stopping" if progress.step < total else None
             if stopped != REGROUP:
                 self._finish(validate=self.options.validates and stopped != "signal")
         best = self.replicas.from_chief(lambda: self._close(stopped)) if stopped != REGROUP else {}
@@ -49,58 +97,55 @@ class Trainer:
         validation = progress.last_validation if progress.is_validated else {}
         return {"step": progress.step, "stopped": stopped, **validation, **of_the_best}
 
-    def _loop(self) -> str | None:
-        config, learner, progress = self.config, self.learner, self.progress
-        total, validates = learner.total_steps, self.options.validates
+    def _is_finished(self) -> bool:
+        return self.progress.step >= self.learner.total_steps or self.progress.is_stale(self.config)
 
-        def due(interval: int | None) -> bool:
-            return interval is not None and progress.step % interval == 0
+    def _is_due(self, interval: int | None) -> bool:
+        return interval is not None and self.progress.step % interval == 0
 
-        def finished() -> bool:
-            return progress.step >= total or progress.is_stale(config)
+    # The hooks
 
-        if (
-            validates
-            and learner.task.starts_trained
-            and progress.step == 0
-            and not progress.history
-        ):
-            progress.react(self._validate(), config)  # The model to beat.
+    def _before_training(self) -> None:
+        learner = self.learner
+        progress = self.progress
+        if self.options.validates:
+            steps = validation_steps(self.config, learner.steps_per_epoch, learner.total_steps)
+            self._validations = (step for step in steps if step > progress.step)
+            self._next_validation = next(self._validations, None)
+            if learner.task.starts_trained and progress.step == 0 and not progress.history:
+                progress.react(self._validate(), self.config)  # The model to beat.
         self._commit()
-        stopped = self._call_back()
-        scheduled = validation_steps(config, learner.steps_per_epoch, total if validates else 0)
-        validations = (step for step in scheduled if step > progress.step)
-        next_validation = next(validations, None)
-        inputs = self._inputs()
-        with console.progress("Training", total, start=progress.step, plain_lines=False) as show:
-            while not (finished() or stopped):
-                self.replicas.watchdog.beat()
-                self.run.checkpoints.wait(leave=2)
-                self.recorder.before_step(progress.step + 1)
+        self._call_back()
 
-                given = next(inputs)
-                self.meter.count(given)
-                learner.step(given)
-                progress.step += 1
-                stopped = self.stopper.agreed(self.replicas)
+    def _before_step(self) -> None:
+        self.replicas.watchdog.beat()
+        self.run.checkpoints.wait(leave=2)
+        self.recorder.before_step(self.progress.step + 1)
 
-                if due(config.print_loss_steps) or progress.step == total:
-                    self._report(clear=due(config.print_loss_steps))
-                elif due(config.loss_scale.max_skips):
-                    self._checked_reading()
-                if progress.step == next_validation:
-                    next_validation = next(validations, None)
-                    progress.react(self._validate(), config)
-                if due(config.save_checkpoint_steps):
-                    self._save()
-                asked = self._call_back()
-                stopped = stopped if stopped == "signal" else asked or stopped
-                if due(config.cluster.commit_steps) or stopped == REGROUP:
-                    self._commit()
-                show(progress.step, self._status)
-        if finished():
-            return "early_stopping" if progress.step < total else None
-        return stopped
+    def _vote_on_stopping(self) -> None:
+        self.stopped = self.stopper.agreed(self.replicas)
+
+    def _report_if_due(self) -> None:
+        is_due = self._is_due(self.config.print_loss_steps)
+        if is_due or self.progress.step == self.learner.total_steps:
+            self._report(clear=is_due)
+        elif self._is_due(self.config.loss_scale.max_skips):
+            self._checked_metrics()
+
+    def _validate_if_due(self) -> None:
+        if self.progress.step == self._next_validation:
+            self._next_validation = next(self._validations, None)
+            self.progress.react(self._validate(), self.config)
+
+    def _save_if_due(self) -> None:
+        if self._is_due(self.config.save_checkpoint_steps):
+            self._save()
+
+    def _commit_if_due(self) -> None:
+        if self._is_due(self.config.cluster.commit_steps) or self.stopped == REGROUP:
+            self._commit()
+
+    # What the hooks do
 
     def _controls(self, progress: Progress, step: int) -> tuple[float, bool]:
         learner = self.learner
@@ -122,12 +167,12 @@ class Trainer:
     def _report(self, clear: bool) -> None:
         """Unless it is to `clear` them, the next report covers these steps too."""
         learner, progress = self.learner, self.progress
-        reading, speed = self._checked_reading(), self.meter.read()
+        metrics, speed = self._checked_metrics(), self.meter.read()
         progress.seconds += speed["seconds"]
         record = {
             "step": progress.step,
             "split": "train",
-            **reading._asdict(),
+            **metrics._asdict(),
             "learning_rate": self._controls(progress, progress.step - 1)[0],
         }
         del record["skipped_in_a_row"]
@@ -135,22 +180,22 @@ class Trainer:
         self._record(record | speed | {"seconds": progress.seconds})
         if clear:
             learner.clear_log()
-        self._status = f"loss {reading.loss:.3f}  {speed['tokens_per_second']:,.0f} tokens/s"
+        self._status = f"loss {metrics.loss:.3f}  {speed['tokens_per_second']:,.0f} tokens/s"
         say(progress_line(learner, progress.step, self._status, speed), on_terminal=False)
 
-    def _checked_reading(self) -> StepMetrics:
-        reading = self.learner.read()
-        if reading.skipped_in_a_row >= self.config.loss_scale.max_skips:
+    def _checked_metrics(self) -> StepMetrics:
+        metrics = self.learner.read()
+        if metrics.skipped_in_a_row >= self.config.loss_scale.max_skips:
             raise UserError(
-                f"The last {reading.skipped_in_a_row} steps were skipped because the loss or its "
+                f"The last {metrics.skipped_in_a_row} steps were skipped because the loss or its "
                 "gradients are not finite. Lower --optimizer.learning_rate or a fixed "
                 "--loss_scaling, set --max_grad_norm, or try --dtype=mixed_bfloat16 or float32."
             )
-        return reading
+        return metrics
 
     def _validate(self) -> float:
         progress = self.progress
-        self._checked_reading()
+        self._checked_metrics()
         with self.meter.paused():
             result = self.learner.task.validate(self.learner.models())
             loss: float = result["loss"]
@@ -168,22 +213,23 @@ class Trainer:
         if self.replicas.is_elastic:
             self._kept.records.append(record)
 
-    def _call_back(self) -> str | None:
+    def _call_back(self) -> None:
         """Once a step's own work is done, so that a callback that raises loses none of it."""
         records, self._pending_records = self._pending_records, []
         if not records:
-            return None
+            return
         with self.meter.paused():
             answers = [bool(f(copy.deepcopy(x))) for x in records for f in self.options.callbacks]
-        return "callback" if self.replicas.total(any(answers))[0] else None
+        if self.replicas.total(any(answers))[0] and self.stopped != "signal":
+            self.stopped = "callback"
 
     def _save(self) -> None:
-        self._checked_reading()
+        self._checked_metrics()
         with self.meter.paused():
             checkpoint = Checkpoint(dataclasses.asdict(self.progress), self.learner.snapshot())
             if self.replicas.is_chief:
                 self.run.checkpoints.save(checkpoint, self.config.num_checkpoints)
-        self._saved_step: int | None = self.progress.step
+        self._saved_step = self.progress.step
 
     def _commit(self) -> None:
         """An elastic job's ranks keep the state in memory."""
@@ -258,26 +304,13 @@ class Trainer:
         page = self.learner.task.for_the_report(params)
         say(f"Report: {write_report(self.run, self.config, page, {'step': step, **validation})}")
 
-    def _resume(self, beginning: ResumeState, config: Config, corpus: Corpus) -> None:
-        run, replicas, options = self.run, self.replicas, self.options
-        found, arrays = beginning.read(config, corpus)
-        self.config = config = config.model_copy(
-            update={"global_batch_size": found.global_batch_size}
-        )
-        self.learner = learner = Learner(config, corpus, replicas, weights_in(arrays))
-        for variables in learner.variables:
-            beginning.stack.callback(variables.free)
-        self.progress = progress = Progress(**copy.deepcopy(found.progress) or {})
-        if found.progress:
-            learner.restore(arrays)
-        progress.mirror_id = beginning.write(config, corpus, found)
-        self.recorder = Recorder(run if replicas.is_chief else None, progress.step, options.profile)
-        self.meter, self.best = Meter(learner), Best(learner, run.checkpoints, self._kept)
-        # A state that came from memory may not be in any checkpoint yet.
-        on_disk = replicas.from_chief(lambda: progress.step in (0, *run.checkpoints.steps()))
-        self._saved_step = progress.step if on_disk else None
-        if replicas.is_elastic:
-            self._kept.take_from(run, replicas)
+    def _take_over(self, found: ResumeState) -> None:
+        """Fix the run's length, say how it goes on, and find the best model that it has to beat."""
+        learner = self.learner
+        progress = self.progress
+        options = self.options
+        if self.replicas.is_elastic:
+            self._kept.take_from(self.run, self.replicas)
         with self.meter.paused():
             set_length(learner, progress, options.validates)
         announce(learner, options.mode)
