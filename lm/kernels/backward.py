@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from lm.data.batches import Microbatch, Sample
 from lm.kernels.plan import Plan
+from lm.kernels.softmax import Chosen, Tokens
 from lm.model.dropout import Dropout
-from lm.model.heads import Chosen, Tokens
 from lm.model.network import Network, Output, input_names, no_boundary
 from lm.model.spec import ModelSpec
 from lm.util.framework import tf

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lm.kernels.builds import Variant, loaded
-from lm.model.heads import Cluster, HeadResult, Tokens, bias_of
+from lm.kernels.softmax import HeadResult, Tokens, bias_of
+from lm.model.heads import Cluster
 from lm.model.network import Masks
 from lm.model.spec import Layer
 from lm.util.framework import tf

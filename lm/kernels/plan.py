@@ -19,12 +19,17 @@ from lm.kernels.scan import Scan, check_step
 from lm.kernels.softmax import (
     ByAutodiff,
     ByTheEquations,
+    Chosen,
     ExactLogProbs,
+    HeadResult,
     InTensorFlow,
     RunningSoftmax,
+    SoftmaxKernel,
+    Tokens,
+    loss_and_grads,
 )
 from lm.model.cells import LSTM, Cell
-from lm.model.heads import Chosen, FullSoftmax, HeadResult, SoftmaxKernel, Tokens
+from lm.model.heads import FullSoftmax
 from lm.model.network import Recurrence
 from lm.model.spec import ModelSpec
 from lm.util.console import note
@@ -107,7 +112,7 @@ def _head(
     name = type(spec.head).__name__
     if isinstance(spec.head, FullSoftmax) and spec.softmaxes:
         if check.is_a_softmax(spec):
-            fast = functools.partial(spec.head.loss_and_grads, kernel, spec.layout)
+            fast = functools.partial(loss_and_grads, kernel, spec.layout)
             return fast, RunningSoftmax(spec.layout, words, splits)
         if spec.layout.num_sampled:
             raise UserError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.model.heads import Chosen, Cluster, HeadResult, Layout, Tokens, bias_of, narrowed
+from lm.model.heads import Cluster, Layout, Negatives
 from lm.model.spec import ModelSpec
 from lm.util.framework import tf
 from lm.util.tensors import (
@@ -19,6 +19,7 @@ from lm.util.tensors import (
     compiled,
     f32,
     map_leaves,
+    only,
     round_up,
     scan,
     scatter_sum,
@@ -35,16 +36,127 @@ PerToken = TypeVar("PerToken", bound=tuple[Any, ...])
 _compiled_once = functools.cache(compiled)
 
 
+class Tokens(NamedTuple):
+    hidden: Tensor
+    """[N, width]"""
+    targets: Tensor
+    """[N] in int64 until they are within XLA: outside it, a GPU's int32 tensors are on the host."""
+    weights: Tensor
+    """[N]"""
+
+
+class Chosen(NamedTuple):
+    """What the pipeline has picked for a softmax."""
+
+    negatives: Negatives | None = None
+    members: tuple[Tensor, ...] = ()
+    """For each cluster of the tail, the tokens whose target is in it."""
+
+
+class HeadResult(NamedTuple):
+    losses: Tensor
+    """[N]"""
+    d_hidden: Tensor
+    gradients: Params
+    """These and `d_hidden` are of sum(losses x the tokens' weights)."""
+
+
+class SoftmaxKernel(Protocol):
+    """How a softmax's loss is run on a device."""
+
+    def prepared(self, function: F) -> F:
+        """`function`, compiled whole or left as it is."""
+
+    def full(self, cluster: Cluster, params: Params, tokens: Tokens) -> HeadResult:
+        """Over the cluster's table, which the targets index."""
+
+    def sampled(
+        self,
+        cluster: Cluster,
+        params: Params,
+        tokens: Tokens,
+        negatives: Tensor,
+        log_q: Tensor,
+    ) -> HeadResult:
+        """Over each token's target and the negatives."""
+
+
+def bias_of(params: Params, cluster: Cluster) -> Tensor:
+    return (
+        params[cluster.bias]
+        if cluster.bias in params
+        else tf.zeros(tf.shape(params[cluster.table])[:1])
+    )
+
+
+def narrowed(params: Params, cluster: Cluster, hidden: Tensor) -> Tensor:
+    """`hidden` at the width of the cluster's vectors."""
+    if cluster.projection not in params:
+        return hidden
+    return hidden @ tf.cast(params[cluster.projection], hidden.dtype)
+
+
+def loss_and_grads(
+    kernel: SoftmaxKernel, layout: Layout, params: Params, tokens: Tokens, chosen: Chosen
+) -> HeadResult:
+    """`token_losses` of the full, sampled or adaptive softmax, with no logits kept for the backward pass."""
+    first, *own = (only(params, [x.table, x.bias, x.projection]) for x in layout.clusters)
+    if chosen.negatives:
+        return kernel.sampled(layout.clusters[0], first, tokens, *chosen.negatives)
+    if not layout.tail:
+        return kernel.full(layout.clusters[0], first, tokens)
+    losses, d_hidden, gradients = kernel.prepared(_shortlist)(
+        kernel, layout.clusters, first, tokens
+    )
+    for cluster, p, members in zip(layout.tail, own, chosen.members, strict=True):
+        more = kernel.prepared(_within)(kernel, cluster, p, tokens, members)
+        losses += more.losses
+        d_hidden += more.d_hidden
+        gradients.update(more.gradients)
+    return HeadResult(losses, d_hidden, gradients)
+
+
+def _shortlist(
+    kernel: SoftmaxKernel, clusters: tuple[Cluster, ...], params: Params, tokens: Tokens
+) -> HeadResult:
+    """A target in a cluster becomes that cluster's entry, after the shortlist's words."""
+    ids = tf.cast(tokens.targets, tf.int32)
+    later = sum(tf.cast(ids >= cluster.start, tf.int32) for cluster in clusters[2:])
+    return kernel.full(
+        clusters[0], params, tokens._replace(targets=tf.minimum(ids, clusters[0].size) + later)
+    )
+
+
+def _within(
+    kernel: SoftmaxKernel, cluster: Cluster, params: Params, tokens: Tokens, members: Tensor
+) -> HeadResult:
+    """One cluster's softmax for the tokens `members`; the others' results are zero."""
+    real = members < tokens.targets.shape[0]
+    members = tf.where(real, members, 0)
+    hidden, targets, weights = (tf.gather(each, members) for each in tokens)
+    targets = tf.where(real, tf.cast(targets, tf.int32) - cluster.start, 0)
+    inside = Tokens(narrowed(params, cluster, hidden), targets, weights * f32(real))
+    losses, d_hidden, gradients = kernel.full(cluster, params, inside)
+    if cluster.projection in params:
+        gradients[cluster.projection] = f32(tf.matmul(hidden, d_hidden, transpose_a=True))
+        projection = tf.cast(params[cluster.projection], hidden.dtype)
+        d_hidden = tf.matmul(d_hidden, projection, transpose_b=True)
+    losses = scatter_sum(losses * f32(real), members, tokens.targets)
+    return HeadResult(losses, scatter_sum(d_hidden, members, tokens.hidden), gradients)
+
+
 class ByAutodiff:
-    """Any head, from its `log_probs` alone, in float32."""
+    """Any head, from its `token_losses`, in float32."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self._pass = spec, compiled(self._losses_and_gradients)
 
-    def __call__(self, params: Params, tokens: Tokens, _chosen: Chosen) -> HeadResult:
-        return self._pass(self.spec.of_the_head(params), tokens)
+    def __call__(self, params: Params, tokens: Tokens, chosen: Chosen) -> HeadResult:
+        return self._pass(self.spec.of_the_head(params), tokens, chosen.negatives)
 
-    def _losses_and_gradients(self, params: Params, tokens: Tokens) -> HeadResult:
+    def _losses_and_gradients(
+        self, params: Params, tokens: Tokens, negatives: Negatives | None
+    ) -> HeadResult:
         dtype, size, weights = (
             tokens.hidden.dtype,
             self.spec.layout.vocab_size,
@@ -54,9 +166,7 @@ class ByAutodiff:
         def chunk(some: Tokens) -> tuple[list[Tensor], list[Tensor]]:
             with tf.GradientTape() as tape:
                 tape.watch([some.hidden, weights])
-                log_probs = self.spec.log_probs(params, f32(some.hidden))
-                is_target = tf.equal(tf.range(size), tf.cast(some.targets, tf.int32)[:, None])
-                losses = -tf.reduce_sum(tf.where(is_target, log_probs, 0.0), 1)
+                losses = self.spec.token_losses(params, f32(some.hidden), some.targets, negatives)
             zero = tf.UnconnectedGradients.ZERO
             d_hidden, *gradients = tape.gradient(
                 losses, [some.hidden, *weights], some.weights, zero

@@ -1,9 +1,10 @@
 """The heads, which turn the network's outputs into probabilities and losses: `model.softmax`."""
 
 import itertools
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PositiveInt
 
@@ -11,7 +12,7 @@ from lm.model.weights import Param
 from lm.util.framework import tf
 from lm.util.setting import Fraction, In
 from lm.util.slots import Part, Slot
-from lm.util.tensors import F, Params, Tensor, f32, only, scatter_sum
+from lm.util.tensors import Params, Tensor
 
 # How the output vocabulary is laid out, which both the batches and the model follow.
 
@@ -82,6 +83,10 @@ class Layout:
 # What a head is: the way from the network's outputs to the next token's probabilities.
 
 
+Negatives = tuple[Tensor, Tensor]
+"""A sampled softmax's `[K]` ids, and their log inclusion probabilities."""
+
+
 class Head(Part):
     """It has a `table`, with a vector for each word, and unless `model.output_bias` is off, a `bias`."""
 
@@ -96,6 +101,14 @@ class Head(Part):
     def log_probs(self, p: Params, hidden: Tensor) -> Tensor:
         """From `[N, width]` to `[N, vocabulary]`, exactly and in float32."""
 
+    def token_losses(
+        self, p: Params, hidden: Tensor, targets: Tensor, negatives: Negatives | None = None
+    ) -> Tensor:
+        """`[N]`: the cross-entropy that training minimises. A kernel is only a faster way to this."""
+        log_probs = self.log_probs(p, hidden)
+        is_target = tf.equal(tf.range(tf.shape(log_probs)[1]), tf.cast(targets, tf.int32)[:, None])
+        return -tf.reduce_sum(tf.where(is_target, log_probs, 0.0), 1)
+
 
 def logits(p: Params, hidden: Tensor, cluster: int = 0) -> Tensor:
     """`[N, words]`: each word's vector times `hidden`, plus its bias."""
@@ -108,80 +121,9 @@ def logits(p: Params, hidden: Tensor, cluster: int = 0) -> Tensor:
     return products if bias is None else products + bias
 
 
-# The full softmax. It and those that derive from it have a fast way to their loss and its gradients,
-# in which no logits are kept for the backward pass. N is a window's tokens.
-
-
-class Tokens(NamedTuple):
-    hidden: Tensor
-    """[N, width]"""
-    targets: Tensor
-    """[N] in int64 until they are within XLA: outside it, a GPU's int32 tensors are on the host."""
-    weights: Tensor
-    """[N]"""
-
-
-class Chosen(NamedTuple):
-    """What the pipeline has picked for a softmax."""
-
-    negatives: tuple[Tensor, Tensor] | None = None
-    """Indices into the touched words, and their log inclusion probabilities."""
-    members: tuple[Tensor, ...] = ()
-    """For each cluster of the tail, the tokens whose target is in it."""
-
-
-class HeadResult(NamedTuple):
-    losses: Tensor
-    """[N]"""
-    d_hidden: Tensor
-    gradients: Params
-    """These and `d_hidden` are of sum(losses x the tokens' weights)."""
-
-
-class SoftmaxKernel(Protocol):
-    """How a softmax's loss is run on a device."""
-
-    def prepared(self, function: F) -> F:
-        """`function`, compiled whole or left as it is."""
-
-    def full(self, cluster: Cluster, params: Params, tokens: Tokens) -> HeadResult:
-        """Over the cluster's table, which the targets index."""
-
-    def sampled(
-        self,
-        cluster: Cluster,
-        params: Params,
-        tokens: Tokens,
-        negatives: Tensor,
-        log_q: Tensor,
-    ) -> HeadResult:
-        """Over each token's target and the negatives."""
-
-
 class FullSoftmax(Head):
     def log_probs(self, p: Params, hidden: Tensor) -> Tensor:
         return tf.nn.log_softmax(logits(p, hidden))
-
-    def loss_and_grads(
-        self, kernel: SoftmaxKernel, layout: Layout, params: Params, tokens: Tokens, chosen: Chosen
-    ) -> HeadResult:
-        words = layout.clusters[0]
-        return kernel.full(words, only(params, [words.table, words.bias]), tokens)
-
-
-def bias_of(params: Params, cluster: Cluster) -> Tensor:
-    return (
-        params[cluster.bias]
-        if cluster.bias in params
-        else tf.zeros(tf.shape(params[cluster.table])[:1])
-    )
-
-
-def narrowed(params: Params, cluster: Cluster, hidden: Tensor) -> Tensor:
-    """`hidden` at the width of the cluster's vectors."""
-    if cluster.projection not in params:
-        return hidden
-    return hidden @ tf.cast(params[cluster.projection], hidden.dtype)
 
 
 class SampledSoftmax(FullSoftmax):
@@ -205,15 +147,18 @@ class SampledSoftmax(FullSoftmax):
         note = f"num_sampled covers the vocabulary of {vocab_size:,}, so the softmax is full."
         return replace(whole, note=note)
 
-    def loss_and_grads(
-        self, kernel: SoftmaxKernel, layout: Layout, params: Params, tokens: Tokens, chosen: Chosen
-    ) -> HeadResult:
-        if not chosen.negatives:
-            return super().loss_and_grads(kernel, layout, params, tokens, chosen)
-        words = layout.clusters[0]
-        return kernel.sampled(
-            words, only(params, [words.table, words.bias]), tokens, *chosen.negatives
-        )
+    def token_losses(
+        self, p: Params, hidden: Tensor, targets: Tensor, negatives: Negatives | None = None
+    ) -> Tensor:
+        """With `negatives`, `p` holds only the touched words, which the ids index."""
+        if negatives is None:
+            return super().token_losses(p, hidden, targets)
+        ids, log_q = negatives
+        scores = logits(p, hidden)
+        own = tf.gather(scores, targets, batch_dims=1)
+        others = tf.gather(scores, ids, axis=1) - log_q
+        others = tf.where(tf.equal(ids, targets[:, None]), -math.inf, others)
+        return tf.reduce_logsumexp(tf.concat([own[:, None], others], 1), 1) - own
 
 
 # The adaptive softmax (Grave et al. 2017).
@@ -250,50 +195,6 @@ class AdaptiveSoftmax(FullSoftmax):
             return first
         words, *tail = tf.split(first, [first.shape[1] - len(within)] + [1] * len(within), 1)
         return tf.concat([words, *(a + b for a, b in zip(tail, within, strict=True))], 1)
-
-    def loss_and_grads(
-        self, kernel: SoftmaxKernel, layout: Layout, params: Params, tokens: Tokens, chosen: Chosen
-    ) -> HeadResult:
-        if not layout.tail:
-            return super().loss_and_grads(kernel, layout, params, tokens, chosen)
-        first, *own = (only(params, [x.table, x.bias, x.projection]) for x in layout.clusters)
-        losses, d_hidden, gradients = kernel.prepared(_shortlist)(
-            kernel, layout.clusters, first, tokens
-        )
-        for cluster, p, members in zip(layout.tail, own, chosen.members, strict=True):
-            more = kernel.prepared(_within)(kernel, cluster, p, tokens, members)
-            losses, d_hidden = losses + more.losses, d_hidden + more.d_hidden
-            gradients.update(more.gradients)
-        return HeadResult(losses, d_hidden, gradients)
-
-
-def _shortlist(
-    kernel: SoftmaxKernel, clusters: tuple[Cluster, ...], params: Params, tokens: Tokens
-) -> HeadResult:
-    """A target in a cluster becomes that cluster's entry, after the shortlist's words."""
-    ids = tf.cast(tokens.targets, tf.int32)
-    later = sum(tf.cast(ids >= cluster.start, tf.int32) for cluster in clusters[2:])
-    return kernel.full(
-        clusters[0], params, tokens._replace(targets=tf.minimum(ids, clusters[0].size) + later)
-    )
-
-
-def _within(
-    kernel: SoftmaxKernel, cluster: Cluster, params: Params, tokens: Tokens, members: Tensor
-) -> HeadResult:
-    """One cluster's softmax for the tokens `members`; the others' results are zero."""
-    real = members < tokens.targets.shape[0]
-    members = tf.where(real, members, 0)
-    hidden, targets, weights = (tf.gather(each, members) for each in tokens)
-    targets = tf.where(real, tf.cast(targets, tf.int32) - cluster.start, 0)
-    inside = Tokens(narrowed(params, cluster, hidden), targets, weights * f32(real))
-    losses, d_hidden, gradients = kernel.full(cluster, params, inside)
-    if cluster.projection in params:
-        gradients[cluster.projection] = f32(tf.matmul(hidden, d_hidden, transpose_a=True))
-        projection = tf.cast(params[cluster.projection], hidden.dtype)
-        d_hidden = tf.matmul(d_hidden, projection, transpose_b=True)
-    losses = scatter_sum(losses * f32(real), members, tokens.targets)
-    return HeadResult(losses, scatter_sum(d_hidden, members, tokens.hidden), gradients)
 
 
 HEAD = Slot[Head](

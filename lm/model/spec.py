@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from lm.model.cells import CELL, Cell
-from lm.model.heads import HEAD, SCOPE, AdaptiveSoftmax, Cluster, Head, Layout
+from lm.model.heads import HEAD, SCOPE, AdaptiveSoftmax, Cluster, Head, Layout, Negatives
 from lm.model.weights import Filled, HostParams, LogUnigram, Param, Uniform, matrix
 from lm.util.errors import UserError
 from lm.util.setting import FOR_TOKENS, MAX_VOCABULARY, NEW_WEIGHTS, Group, In, Is, Needs, Rate
@@ -149,10 +149,18 @@ class ModelSpec:
     def of_the_head(self, params: Params) -> Params:
         return only(params, (name for name in self.params if name.startswith(SCOPE)))
 
+    def _under_the_heads_names(self, params: Params) -> Params:
+        return Params({name.removeprefix(SCOPE): x for name, x in self.of_the_head(params).items()})
+
     def log_probs(self, params: Params, hidden: Tensor) -> Tensor:
         """The head's own equations: `[N, vocabulary]`."""
-        own = {name.removeprefix(SCOPE): x for name, x in self.of_the_head(params).items()}
-        return self.head.log_probs(Params(own), hidden)
+        return self.head.log_probs(self._under_the_heads_names(params), hidden)
+
+    def token_losses(
+        self, params: Params, hidden: Tensor, targets: Tensor, negatives: Negatives | None
+    ) -> Tensor:
+        own = self._under_the_heads_names(params)
+        return self.head.token_losses(own, hidden, targets, negatives)
 
     @property
     def state_size(self) -> int:

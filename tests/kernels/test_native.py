@@ -10,7 +10,8 @@ from lm import Config, places
 from lm.cli import build_kernels
 from lm.kernels import builds, native
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax
-from lm.model.heads import Cluster, Tokens
+from lm.kernels.softmax import Tokens
+from lm.model.heads import Cluster
 from lm.model.network import Lines, Masks
 from lm.model.spec import model_spec
 from lm.util.framework import tf

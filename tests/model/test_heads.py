@@ -4,8 +4,7 @@ import pytest
 from lm import Config
 from lm.kernels import softmax
 from lm.kernels.native import NativeSoftmax
-from lm.kernels.softmax import ByAutodiff, InTensorFlow
-from lm.model.heads import Chosen, Tokens
+from lm.kernels.softmax import ByAutodiff, Chosen, InTensorFlow, Tokens, loss_and_grads
 from lm.model.spec import model_spec
 from lm.util.framework import tf
 from tests import reference
@@ -36,7 +35,7 @@ def setting(softmax, time):
 
 @pytest.mark.parametrize("time", [5, 13], ids=["one chunk", "uneven chunks"])
 @pytest.mark.parametrize(
-    "kernel", [InTensorFlow(), InTensorFlow(whole_in_xla=False), None], ids=repr
+    "kernel", [InTensorFlow(), InTensorFlow(whole_in_xla=False), None, "the equations"], ids=repr
 )
 @pytest.mark.parametrize("softmax", ["full", "adaptive", "sampled"])
 def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request):
@@ -53,9 +52,10 @@ def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request)
     # As in a training step, the clusters' sizes are not known when it is traced.
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)] * len(clusters), autograph=False)
     def head(*clusters):
-        return spec.head.loss_and_grads(
-            kernel, spec.layout, weights, tokens, Chosen(sample, clusters)
-        )
+        chosen = Chosen(sample if softmax == "sampled" else None, clusters)
+        if kernel == "the equations":
+            return ByAutodiff(spec)(weights, tokens, chosen)
+        return loss_and_grads(kernel, spec.layout, weights, tokens, chosen)
 
     result = head(*clusters)
 
@@ -72,24 +72,6 @@ def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request)
     gradients, d_hidden = tape.gradient(total, (w, h))
     assert_close([result.losses, result.d_hidden], [expected, d_hidden])
     assert_close(result.gradients, gradients)
-
-
-def test_any_head_by_its_equations_in_uneven_chunks(monkeypatch):
-    monkeypatch.setattr("lm.kernels.softmax.MAX_LOGITS", 1)
-    monkeypatch.setattr("lm.kernels.softmax.MIN_CHUNK", 16)
-    spec, weights, hidden, targets = setting("adaptive", 13)
-    hidden, targets = tf.reshape(hidden, [-1, 8]), targets.ravel()
-    result = ByAutodiff(spec)(
-        weights, Tokens(hidden, tf.constant(targets), tf.fill([39], 0.25)), Chosen()
-    )
-    w, h = reference.doubled(weights), tf.Variable(tf.cast(hidden, tf.float64))
-    with tf.GradientTape() as tape:
-        expected = reference.losses(w, h, targets)
-        total = 0.25 * tf.reduce_sum(expected)
-    assert_close(
-        [result.losses, result.gradients, result.d_hidden],
-        [expected, *tape.gradient(total, (w, h))],
-    )
 
 
 # Eight divides no cluster evenly.
