@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from lm import resolve
-from lm.cli import compilations, outputs
+from lm.cli import outputs
 from lm.cli.arguments import Flags
 from lm.cli.notes import say_what_is_idle
 from lm.config import Config, files
@@ -75,8 +75,7 @@ def _train(flags: Flags, config: Config, changes: dict[str, str]) -> int:
         trust_code=flags.trust_code,
         flagged=changes.keys(),
     )
-    with compilations.kept(config):
-        result = resolve.train(config, options, Stopper(config.max_minutes))
+    result = resolve.train(config, options, Stopper(config.max_minutes))
     _result(result)
     return EXIT_STOPPED if result["stopped"] == "signal" else 0
 

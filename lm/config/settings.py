@@ -54,7 +54,7 @@ class Config(Group):
     logdir: Annotated[
         Location | None,
         In.TRAINING | In.USING,
-        Is.COMMON | Is.ADDRESS | Is.OWN | Is.LOCAL | Is.UNSTORED | Is.UNCOMPILED,
+        Is.COMMON | Is.ADDRESS | Is.OWN | Is.LOCAL | Is.UNSTORED,
     ] = None
     """The run folder. To use a model, also an export: a folder, an archive or a URL"""
     mirror: Annotated[Location | None, In.TRAINING, Is.ADDRESS | Is.OWN | Is.LOCAL] = None
@@ -117,13 +117,11 @@ class Config(Group):
     iter_size: Annotated[PositiveInt, when("global_batch_size", None)] = 1
     """Steps of gradient accumulation"""
 
-    max_steps: Annotated[PositiveInt | None, OneOf("length"), Is.UNCOMPILED | Is.COMMON] = None
+    max_steps: Annotated[PositiveInt | None, OneOf("length"), Is.COMMON] = None
     """The run's length in steps"""
-    num_epochs: Annotated[PositiveFloat | None, OneOf("length"), Is.UNCOMPILED | Is.COMMON] = None
+    num_epochs: Annotated[PositiveFloat | None, OneOf("length"), Is.COMMON] = None
     """The run's length in epochs; one epoch if no length is set"""
-    train_minutes: Annotated[
-        PositiveFloat | None, In.TRAINING, OneOf("length"), Is.UNCOMPILED | Is.COMMON
-    ] = None
+    train_minutes: Annotated[PositiveFloat | None, In.TRAINING, OneOf("length"), Is.COMMON] = None
     """The run's length in minutes: the speed is measured at the start, and fixes the number of steps"""
     max_minutes: Annotated[PositiveFloat | None, In.TRAINING, Is.OWN | Is.LOCAL] = None
     """Save and stop after this much wall-clock time; the run can be continued"""
@@ -153,7 +151,7 @@ class Config(Group):
     max_grad_norm: PositiveFloat | None = None
     """Clip the summed gradient to this global norm"""
 
-    random_seed: Annotated[int, Field(ge=0, lt=2**63), In.STEPS | In.INFER, Is.UNCOMPILED] = 0
+    random_seed: Annotated[int, Field(ge=0, lt=2**63), In.STEPS | In.INFER] = 0
     """Seeds the weights, batches, dropout and generation"""
     load_model: Annotated[Location | None, In.PREPARING, Is.ADDRESS | Is.LOCAL | Is.COMMON] = None
     """A run or an export whose weights this one starts from; an export may be an archive or a URL"""

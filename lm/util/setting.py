@@ -79,8 +79,6 @@ class Is(enum.Flag):
     """Although the rest of its group is."""
     FOR_CHECKPOINTS = enum.auto()
     """It has no effect on the use of an export."""
-    UNCOMPILED = enum.auto()
-    """Jobs that differ only in it compile the same code."""
     HARDWARE = UNSTORED | FOR_USE | LOCAL
 
 

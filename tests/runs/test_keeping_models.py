@@ -2,18 +2,14 @@
 
 import errno
 import os
-import shutil
 import signal
 import subprocess
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import lm
-from lm.cli import compilations
 from lm.evaluation.perplexity import Evaluator
 from lm.export.formats import FORMATS
 from lm.runs.folder import RunFolder
@@ -110,14 +106,7 @@ def test_an_export_folder_always_holds_one_whole_export(trained, command, monkey
     assert contents(trained) == before
 
 
-def test_a_full_temporary_folder_is_not_used_and_a_full_disk_is_named(
-    tiny, tmp_path, command, monkeypatch
-):
-    with monkeypatch.context() as patch:
-        patch.delitem(sys.modules, "tensorflow")
-        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4096))
-        with compilations.kept(lm.Config()):
-            assert "persistent_cache" not in os.environ.get("TF_XLA_FLAGS", "")
+def test_a_full_disk_is_named(tiny, tmp_path, command, monkeypatch):
     full = tf.errors.ResourceExhaustedError(None, None, "/tmp/x.pb; No space left on device")
     monkeypatch.setattr(Learner, "step", raising(full))
     err = command(tiny, f"--logdir={tmp_path}", code=2).err
