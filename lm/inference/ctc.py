@@ -320,7 +320,7 @@ Prefix = tuple[Context, str, str, int]
 """The finished words; one more, if the model has not yet been asked about it; the unfinished one; and
 the last label."""
 Beams = dict[Prefix, tuple[float, float, float]]
-"""The probabilities that its frames so far end in a blank and that they do not, and its share of the best total."""
+"""The probabilities of its frames so far with a final blank and without, and its share of the best total."""
 
 
 class Ending(NamedTuple):

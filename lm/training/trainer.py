@@ -15,7 +15,7 @@ from lm.runs.folder import RunFolder
 from lm.runs.report import write_report
 from lm.tasks import choice
 from lm.training.learner import Learner, StepMetrics
-from lm.training.options import REGROUP, Stopper
+from lm.training.options import REGROUP, Options, Stopper
 from lm.training.planning import set_length
 from lm.training.reporting import Meter, Recorder, announce, progress_line
 from lm.training.resume import Best, ElasticState, ResumeState, say_how_it_goes_on

@@ -276,7 +276,7 @@ def test_the_bigram_discount_is_the_models_own_after_one_token(_trained, monkeyp
 
 def test_a_beam_drops_only_what_the_guess_puts_behind(_trained, monkeypatch):
     model, prob = lm.load(_trained), random.Random(0)
-    texts = [" ".join(f"w{chance.randrange(30)}" for _ in range(5)) for _ in range(200)]
+    texts = [" ".join(f"w{prob.randrange(30)}" for _ in range(5)) for _ in range(200)]
     records = [
         {"id": i // 10, "text": x, "acoustic_score": -prob.uniform(0, 9)}
         for i, x in enumerate(texts)

@@ -24,7 +24,7 @@ def speech(text_folder):
     for i, truth in enumerate((text_folder / "test.txt").read_text().splitlines()):
         words = truth.split()
         wrong = [
-            [f"w{chance.randrange(100)}" if k == j else x for k, x in enumerate(words)]
+            [f"w{prob.randrange(100)}" if k == j else x for k, x in enumerate(words)]
             for j in range(3)
         ]
         texts = [*map(" ".join, wrong), truth, ""][: 5 - i % 2 - i % 3]

@@ -308,7 +308,7 @@ class ClassifierTraining(Training):
                 len(ids) > SHOWN_TOKENS
             )
             mistakes.append(
-                [classes[labels[i]], classes[predictions[i]], f"{chances[i]:.1%}", text]
+                [classes[labels[i]], classes[predictions[i]], f"{probs[i]:.1%}", text]
             )
         values = {
             "confusion": _confusion(classes, labels, predictions),
