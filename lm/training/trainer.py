@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 import functools
+import math
+import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,7 +19,7 @@ from lm.runs.report import write_report
 from lm.tasks import choice
 from lm.training.learner import Learner, StepMetrics
 from lm.training.options import REGROUP, Options, Stopper
-from lm.training.planning import set_length
+from lm.training.planning import Deadline, correct_length, set_length
 from lm.training.reporting import Meter, Recorder, announce, progress_line
 from lm.training.resume import Best, ElasticState, ResumeState, say_how_it_goes_on
 from lm.training.schedule import Progress, learning_rate, validation_steps
@@ -48,6 +51,7 @@ class Trainer:
         self.meter = Meter(learner)
         self.best = Best(learner, run.checkpoints, kept)
         self._kept = kept
+        self._deadline: Deadline | None = None
         self._status = ""
         self._pending_records: list[dict[str, Any]] = []
         self._validations: Iterator[int] = iter(())
@@ -79,16 +83,17 @@ class Trainer:
                     after_step=[
                         self._vote_on_stopping,
                         self._report_if_due,
+                        self._correct_length_if_due,
                         self._validate_if_due,
                         self._save_if_due,
                         self._call_back,
                         self._commit_if_due,
-                        lambda: bar(progress.step, self._status),
+                        lambda: bar(progress.step, self._status, self.learner.total_steps),
                     ]
                 )
             stopped = self.stopped
             if self._is_finished():
-                stopped = "early_stopping" if progress.step < total else None
+                stopped = "early_stopping" if progress.step < self.learner.total_steps else None
             if stopped != REGROUP:
                 self._finish(validate=self.options.validates and stopped != "signal")
         best = self.replicas.from_chief(lambda: self._close(stopped)) if stopped != REGROUP else {}
@@ -109,7 +114,7 @@ class Trainer:
         learner = self.learner
         progress = self.progress
         if self.options.validates:
-            steps = validation_steps(self.config, learner.steps_per_epoch, learner.total_steps)
+            steps = validation_steps(self.config, learner.steps_per_epoch, sys.maxsize)
             self._validations = (step for step in steps if step > progress.step)
             self._next_validation = next(self._validations, None)
             if learner.task.starts_trained and progress.step == 0 and not progress.history:
@@ -132,6 +137,16 @@ class Trainer:
         elif self._is_due(self.config.loss_scale.max_skips):
             self._checked_metrics()
 
+    def _correct_length_if_due(self) -> None:
+        """Once, at a report: the last one within a fifth of the run, and before any checkpoint."""
+        config, step = self.config, self.progress.step
+        if not (self._deadline and config.print_loss_steps and step % config.print_loss_steps == 0):
+            return
+        last = min(self.learner.total_steps / 5, config.save_checkpoint_steps or math.inf)
+        if step + config.print_loss_steps > last:
+            correct_length(self.learner, self.progress, self._deadline)
+            self._deadline = None
+
     def _validate_if_due(self) -> None:
         if self.progress.step == self._next_validation:
             self._next_validation = next(self._validations, None)
@@ -153,15 +168,15 @@ class Trainer:
         return rate * progress.rate_factor, progress.averages(self.config, step)
 
     def _inputs(self) -> Iterator[StepInput]:
-        """The controls are sent ahead with the batches, so a validation that changes them begins a
-        new feed."""
+        """The controls are sent ahead with the batches, so whatever changes them begins a new feed."""
         progress = self.progress
+        deciding = operator.attrgetter("rate_factor", "averaging", "total_steps")
         while True:
             sent = copy.copy(progress)
             steps = range(progress.step, self.learner.total_steps)
             for given in self.learner.feed(steps, functools.partial(self._controls, sent)):
                 yield given
-                if (progress.rate_factor, progress.averaging) != (sent.rate_factor, sent.averaging):
+                if deciding(progress) != deciding(sent):
                     break
 
     def _report(self, clear: bool) -> None:
@@ -224,6 +239,7 @@ class Trainer:
             self.stopped = "callback"
 
     def _save(self) -> None:
+        self._deadline = None  # Every checkpoint of a run has the same length.
         self._checked_metrics()
         with self.meter.paused():
             checkpoint = Checkpoint(dataclasses.asdict(self.progress), self.learner.snapshot())
@@ -312,7 +328,7 @@ class Trainer:
         if self.replicas.is_elastic:
             self._kept.take_from(self.run, self.replicas)
         with self.meter.paused():
-            set_length(learner, progress, options.validates)
+            self._deadline = set_length(learner, progress, options.validates)
         announce(learner, options.mode)
         if progress.rate_factor != 1 and "optimizer.learning_rate" in found.changed:
             say("The new learning rate undoes the earlier cuts on plateaus.")

@@ -307,9 +307,7 @@ class ClassifierTraining(Training):
             text = self.corpus.tokenizer.decode(ids[:SHOWN_TOKENS]) + " ..." * (
                 len(ids) > SHOWN_TOKENS
             )
-            mistakes.append(
-                [classes[labels[i]], classes[predictions[i]], f"{probs[i]:.1%}", text]
-            )
+            mistakes.append([classes[labels[i]], classes[predictions[i]], f"{probs[i]:.1%}", text])
         values = {
             "confusion": _confusion(classes, labels, predictions),
             "mistakes": mistakes,
