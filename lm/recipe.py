@@ -148,7 +148,8 @@ def fine_tuning_dropout(tokens: float, epochs: float) -> float:
 
 def products(model: Settings, vocabulary: int) -> tuple[int, int]:
     """An LSTM's weights, and those of them that a token meets in a matrix product."""
-    embedding, layers = model["model.embedding_size"], model["model.layers"]
+    embedding = model["model.embedding_size"]
+    layers = model["model.layers"]
     inputs = (embedding, *layers)
     inner = sum(4 * units * (below + units) for below, units in zip(inputs, layers, strict=False))
     inner += layers[-1] * embedding
@@ -174,7 +175,8 @@ class Recipe:
     """The rules, applied to a config. What that gives stands, and the later rules build on it."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.given = config, merge.given_in(config)
+        self.config = config
+        self.given = merge.given_in(config)
         self.hardware = devices.survey(config)
         self.speed = speed_of(self.hardware)
         self.has_budget = any(getattr(config, name) for name in merge.LENGTHS)
@@ -207,7 +209,8 @@ class Recipe:
         return 16 * round(rows / 16) if rows > 12 else max(1, int(rows)), window
 
     def _outline(self, width: int, tokens: float, vocabulary: int) -> Outline:
-        config, speed = self.config, self.speed
+        config = self.config
+        speed = self.speed
         layers = self.given.get("model.layers", layers_of(width))
         model = self._under_given(network(layers, vocabulary))
         limits = [] if self.has_budget else [USUAL_EPOCHS * tokens]
@@ -325,7 +328,8 @@ class Recipe:
                 f"The training text has {tokens} tokens, and a model needs {FEWEST_TOKENS} at the very "
                 "least. Give more text."
             )
-        tokens, vocabulary = int(tokens), len(corpus.counts)
+        tokens = int(tokens)
+        vocabulary = len(corpus.counts)
         outline = self._best_outline(tokens, vocabulary)
         weights, met = products(outline.model, vocabulary)
         valid = min(corpus.sizes["valid"].tokens, config.data.max_valid_tokens or math.inf)
@@ -348,7 +352,8 @@ class Recipe:
         return config
 
     def _explained(self, config: Config, outline: Outline, tokens: int, vocabulary: int) -> str:
-        model, hardware = config.model, self.hardware
+        model = config.model
+        hardware = self.hardware
         machine = f"{hardware.cores} CPU cores"
         if hardware.compute_capability:
             machine = f"GPUs ({hardware.replicas}), for which the rules are extrapolated"
@@ -359,12 +364,11 @@ class Recipe:
         elif outline.read < outline.in_reach:
             budget += "; it ends early, as more would gain nothing on so little text"
         why_so_many = ", which grows with the text and shrinks with the epochs" * bool(self._pieces)
-        why_so_wide, why_this_rate = "sized by the tokens to read", "by the width and the steps"
+        why_so_wide = "sized by the tokens to read"
+        why_this_rate = "by the width and the steps"
         if config.load_model:
-            why_so_wide, why_this_rate = (
-                "load_model's",
-                "the lower, the more often the text is read",
-            )
+            why_so_wide = "load_model's"
+            why_this_rate = "the lower, the more often the text is read"
         shape = f"embedding {model.embedding_size}, layers {'-'.join(map(str, model.layers))}"
         lines = {
             "Devices": f"{machine}; {config.dtype}",

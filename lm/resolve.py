@@ -106,7 +106,8 @@ def _based(changes: Changes, trust_code: bool, has_texts: bool = False) -> Confi
     if stored := _stored_config(given, bool(given.load_model or has_text)):
         config = merge.for_resuming(stored, changes)
     elif given.load_model:
-        source, inherited = _model_folder(given.load_model, given), {}
+        source = _model_folder(given.load_model, given)
+        inherited = {}
         if "task" not in changes or given.task == source.config.task:
             inherited = merge.inherited(source.config)
             inherited["tokenizer.replacements"] = source.tokenizer.replacements
@@ -249,7 +250,8 @@ def corpus_for(
         given = merge.given_in(config) | {"derive": False, "always_validate": True}
         config = override(files.read(files.find(fixed)), {"logdir": None} | given)
     config = with_users_parts(config, {slot.group for slot in SLOTS.values()})
-    tokenizer, run = None, RunFolder(config.logdir) if config.logdir else None
+    tokenizer = None
+    run = RunFolder(config.logdir) if config.logdir else None
     run = run if run and run.exists() and run.checkpoints.steps() else None
     if run:
         config = merge.with_splits_of(run.config, config)

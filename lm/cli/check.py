@@ -56,7 +56,8 @@ def _numerics(flags: list[str], most: int) -> bool:
         result = _run(*flags, *batch, *steps, f"--dtype={dtype}", *more)
         return np.array([result["loss"], result["grad_norm"]], np.float64)
 
-    reference, passed = outcome(1, "float32", "--device=cpu"), True
+    reference = outcome(1, "float32", "--device=cpu")
+    passed = True
     print(f"Relative differences from one CPU in float32, after {STEPS} steps\n")
     print("| Replicas | dtype | Mean loss | Gradient norm | |\n|---|---|---|---|---|")
     for replicas, dtype in dict.fromkeys([(1, "float32"), *((most, d) for d in TOLERANCES)]):

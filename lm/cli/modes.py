@@ -48,7 +48,8 @@ def _plan(flags: Flags, config: Config) -> None:
 
 
 def _prepare(flags: Flags, config: Config, changes: dict[str, str]) -> None:
-    target, root = outputs.checked("output", flags, config), config.data_root
+    target = outputs.checked("output", flags, config)
+    root = config.data_root
     if target and root and target.resolve().is_relative_to(Path(root).resolve()):
         raise UserError(
             "--output is within the corpus, and would be read as a part of it. Choose another."
@@ -109,7 +110,8 @@ def _rescore(flags: Flags, model: LanguageModel) -> None:
 
 
 def _score(flags: Flags, model: LanguageModel) -> None:
-    config, other = model.config, None
+    config = model.config
+    other = None
     if config.score.against:
         changes = {"logdir": config.score.against, "device": config.device}
         other = cast(LanguageModel, resolve.opened(None, changes, "score", flags.trust_code))

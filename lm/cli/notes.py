@@ -10,7 +10,8 @@ from lm.util.setting import In, Is, Unless
 
 
 def _notes(flags: Flags, settings: list[str], config: Config) -> Iterator[str]:
-    mode, given = flags.action, flags.model_fields_set
+    mode = flags.action
+    given = flags.model_fields_set
     if mode == "train" and (config.always_validate or config.derive):
         mode = "train_eval"
     yield from (

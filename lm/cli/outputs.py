@@ -63,7 +63,9 @@ def checked(flag: str, flags: Flags, config: Config) -> Path | None:
 
 def write_training_text(corpus: Corpus, path: Path) -> None:
     """Each batch of ids ends with a line, unless one line is longer than all of it."""
-    ids, tokenizer, start = corpus.ids("train"), corpus.tokenizer, 0
+    ids = corpus.ids("train")
+    tokenizer = corpus.tokenizer
+    start = 0
     with atomic_file(path) as out:
         while start < len(ids):
             some = ids[start : start + IDS_AT_ONCE]

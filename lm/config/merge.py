@@ -36,7 +36,8 @@ def for_resuming(stored: Config, changes: Changes) -> Config:
 
 def inherited(source: Config) -> dict[str, Any]:
     """What a fine-tune takes from a run or an export: the settings that describe the model and its use."""
-    values, own = flatten(source.model_dump()), named(Is.OWN, source)
+    values = flatten(source.model_dump())
+    own = named(Is.OWN, source)
     if source.tokenizer.kind == "sentencepiece":  # New pieces are sized for the new text.
         own += ["tokenizer.vocab_size", "tokenizer.hard_vocab_limit"]
     if source.eval.carry_state:  # Then its validation does not depend on the window.
@@ -53,7 +54,8 @@ def with_splits_of(stored: Config, config: Config) -> Config:
 
 def with_network_of(source: Config, config: Config) -> Config:
     """With that run's word vectors, layers and cell, but not with how their first values were drawn."""
-    values, settings = flatten(source.model_dump()), settings_of(source)
+    values = flatten(source.model_dump())
+    settings = settings_of(source)
     of_the_cell = (f"model.{key}" for key in type(CELL.of(source.model)).model_fields)
     names = [*named(Is.NETWORK), *(x for x in of_the_cell if settings[x].modes & In.USING)]
     return override(config, {name: values[name] for name in names})

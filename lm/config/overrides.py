@@ -142,7 +142,8 @@ def with_users_parts(config: Config, groups: Collection[str]) -> Config:
     changes: dict[str, Any] = {}
     chosen = {slot: name for slot, name in config.users_parts.items() if slot.group in groups}
     for slot, name in chosen.items():
-        group, fields = getattr(config, slot.group), slot.find(name).model_fields
+        group = getattr(config, slot.group)
+        fields = slot.find(name).model_fields
         texts = {k: v for k, v in group.model_extra.items() if k in fields and isinstance(v, str)}
         values = {k: _from_text(v, f"{slot.group}.{k}", fields[k]) for k, v in texts.items()}
         try:

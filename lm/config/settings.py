@@ -230,7 +230,8 @@ def settings_of(config: Config) -> dict[str, Setting]:
     """With those of users' parts. Nothing is imported, and what a part has not told has its group's facts."""
     found = dict(SETTINGS)
     for slot, name in config.users_parts.items():
-        group, kind = _DECLARED[f"{slot.group}."], slot.if_imported(name)
+        group = _DECLARED[f"{slot.group}."]
+        kind = slot.if_imported(name)
         for key in getattr(config, slot.group).model_extra:
             if kind and key in kind.model_fields:
                 found[f"{slot.group}.{key}"] = group.child(kind.model_fields[key])

@@ -86,7 +86,8 @@ class Sharding:
 
     @staticmethod
     def of(config: Config, replicas: int) -> "Sharding":
-        most, size = config.batch_size_per_gpu, config.global_batch_size
+        most = config.batch_size_per_gpu
+        size = config.global_batch_size
         if not size:
             return Sharding(replicas * config.iter_size * most, replicas, config.iter_size, most)
         microbatches = -(-size // (replicas * most))
@@ -143,7 +144,8 @@ def pack(nest: Any) -> Packed:
     header = []
     offsets = {True: 0, False: 0}
     for x in _leaves(nest):
-        flat, stays = tf.reshape(x, [-1]), x.dtype == tf.int32
+        flat = tf.reshape(x, [-1])
+        stays = x.dtype == tf.int32
         if stays:
             on_the_host.append(flat)
         elif x.dtype == tf.float32:
@@ -266,7 +268,8 @@ class Loader:
     """A pipeline as tf.data runs it, for some replicas. Its `map` is traced once."""
 
     def __init__(self, pipeline: Pipeline[Any], replicas: Sequence[int]) -> None:
-        self.pipeline, self.replicas = pipeline, replicas
+        self.pipeline = pipeline
+        self.replicas = replicas
         self._build = pipeline.builder(replicas)
         self._map = traced(self._packed)
         self._specs: Any = None

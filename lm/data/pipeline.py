@@ -141,7 +141,8 @@ class Draw(NamedTuple):
 class Sampler:
     def __init__(self, counts: NDArray[np.int64], size: int, power: float) -> None:
         probs = inclusion_probs(counts, size, power)
-        self._size, ends = size, np.cumsum(probs)
+        self._size = size
+        ends = np.cumsum(probs)
         # For each of CELLS ranges of u, the first word that each pick can be.
         firsts = np.searchsorted(ends, np.arange(size) + np.arange(CELLS + 1)[:, None] / CELLS)
         self._firsts = tf.constant(firsts[:-1], tf.int32)
@@ -261,7 +262,8 @@ def indices_in(touched: Tensor, ids: Tensor) -> Tensor:
 def cut_at_ends(inputs: Tensor, eos: int) -> Lines[Tensor]:
     """`inputs` are [microbatches, T, B]."""
     parts, time, rows = tf.unstack(tf.shape(inputs, tf.int64))
-    now, is_end = tf.range(time)[:, None], tf.equal(inputs, eos)
+    now = tf.range(time)[:, None]
+    is_end = tf.equal(inputs, eos)
     begins = tf.cast(is_end | tf.equal(now, 0), tf.int64)
     # Lines are numbered by their first tokens, in order of time.
     numbers = tf.reshape(tf.cumsum(tf.reshape(begins, [parts, -1]), 1) - 1, [parts, time, rows])
@@ -366,10 +368,13 @@ class WindowPipeline(Pipeline[StepSpec]):
         replicas: int,
     ) -> None:
         """`ids` are the training text, and `counts` say how often each id is in it."""
-        self.config, self.layout, self.eos = config, layout, eos
+        self.config = config
+        self.layout = layout
+        self.eos = eos
         self.sharding = Sharding.of(config, replicas)
         self.windows = Windows(len(ids), self.sharding.global_batch, config)
-        self.steps_per_epoch, self.tokens_a_row = self.windows.steps_per_epoch, float(config.bptt)
+        self.steps_per_epoch = self.windows.steps_per_epoch
+        self.tokens_a_row = float(config.bptt)
         self._ring = Ring(ids[: self.windows.tokens])
         if layout.num_sampled:
             self._head = cast(SampledSoftmax, HEAD.of(config.model))
@@ -387,7 +392,8 @@ class WindowPipeline(Pipeline[StepSpec]):
         return shape / self.config.bptt
 
     def builder(self, replicas: Sequence[int]) -> Callable[[StepSpec], list[HostWindows]]:
-        times, all_buckets = np.array(self.windows.times), self._buckets
+        times = np.array(self.windows.times)
+        all_buckets = self._buckets
         # The touched words are those of all replicas, so that each can work them out alone. To mark
         # them is all that a process does with the others' rows.
         read = list(range(self.sharding.replicas) if self.layout.num_sampled else replicas)
@@ -414,7 +420,8 @@ class WindowPipeline(Pipeline[StepSpec]):
 
     def _sample(self, blocks: Blocks, time: Scalar, u: Scalar, key: Scalar) -> Sample[Tensor]:
         """Without padding, and with the negatives as ids."""
-        words, ids = self.layout.vocab_size, tf.bitcast(blocks.ids, tf.int32)
+        words = self.layout.vocab_size
+        ids = tf.bitcast(blocks.ids, tf.int32)
         # What lies outside the windows gets an id that is not counted.
         places = tf.range(tf.shape(ids, tf.int64)[-1]) - np.arange(BLOCK)[:, None]
         floors = tf.where((places >= 0) & (places <= time), 0, words)
@@ -437,7 +444,8 @@ class WindowPipeline(Pipeline[StepSpec]):
         return members, cut_at_ends(ids[:, :-1], self.eos) if self.config.data.sentences else None
 
     def expanded(self, batch: HostWindows, replica: int, shape: int) -> Batch[Tensor]:
-        rows, weights = self.sharding.rows[replica], self.sharding.weights(replica)
+        rows = self.sharding.rows[replica]
+        weights = self.sharding.weights(replica)
         ids = tf.ensure_shape(
             batch.blocks.windows(shape + 1), [len(rows), shape + 1, rows.shape[1]]
         )
@@ -453,7 +461,8 @@ class WindowPipeline(Pipeline[StepSpec]):
             shapes = inputs.shape, [*inputs.shape, 2], [len(rows), None]
             part = part._replace(lines=Lines(*map(tf.ensure_shape, batch.lines, shapes)))
         if sample := batch.sample:
-            places, size = indices_in(sample.touched, ids), [self.layout.num_sampled]
+            places = indices_in(sample.touched, ids)
+            size = [self.layout.num_sampled]
             part = part._replace(targets=places[:, 1:], touched_inputs=places[:, :-1])
             negatives = indices_in(sample.touched, tf.ensure_shape(sample.negatives, size))
             sample = Sample(sample.touched, negatives, tf.ensure_shape(sample.log_q, size))
@@ -478,7 +487,8 @@ class WindowPipeline(Pipeline[StepSpec]):
             targets = np.array([blocks.windows(time + 1).numpy()[:, 1:] for blocks in read])
             targets = targets.reshape(-1, time * self.sharding.microbatch_rows)
             return [cluster.holds(targets).sum(1).tolist() for cluster in self.layout.tail]
-        random, sizes = np.random.default_rng(0), []
+        random = np.random.default_rng(0)
+        sizes = []
         for key, blocks in enumerate(read):
             draws = tf.constant(uniform(random), tf.float64), tf.constant(key, tf.int64)
             sizes.append(self._sample(blocks, length, *draws).touched.shape[0])

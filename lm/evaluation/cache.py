@@ -17,7 +17,8 @@ def _look_up(
     keys: tf.Tensor, words: tf.Tensor, features: tf.Tensor, targets: tf.Tensor, thetas: tf.Tensor
 ) -> Any:
     """`keys` `[batch, size, units]` are past states, and `words` what followed each (-1: empty)."""
-    size, time = keys.shape[1], features.shape[0]
+    size = keys.shape[1]
+    time = features.shape[0]
     queries, targets = tf.transpose(features, [1, 0, 2]), tf.transpose(targets)
     keys, words = tf.concat([keys, queries], 1), tf.concat([words, targets], 1)
     age = size + tf.range(time)[:, None] - tf.range(size + time)
@@ -37,7 +38,8 @@ class Cache:
     """Observes a scorer's windows, and notes the cache's probability of each target."""
 
     def __init__(self, ids: Ids, size: int, thetas: Sequence[float]) -> None:
-        self.ids, self.size = ids, size
+        self.ids = ids
+        self.size = size
         self.thetas = tf.constant(thetas, tf.float32)
         self.probs = np.full((len(thetas), len(ids)), -1, np.float32)
         """For each theta and token; -1 where the cache was still empty."""

@@ -42,7 +42,8 @@ class DynamicEvaluation:
     def __init__(self, config: Config, corpus: Corpus, params: Params, device: str) -> None:
         spec = model_spec(config.model, len(corpus.counts))
         self.spec = replace(spec, layout=replace(spec.layout, num_sampled=0))
-        self.time, self.eos = config.eval.dynamic_window, corpus.tokenizer.eos
+        self.time = config.eval.dynamic_window
+        self.eos = corpus.tokenizer.eos
         plan = plan_for(device, config, self.spec, "adapt")
         self.objective = WindowPass(self.spec, plan, list(params))
         self.trained = params
@@ -61,19 +62,15 @@ class DynamicEvaluation:
         ids = np.resize(corpus.ids("train"), max(len(corpus.ids("train")), tokens))
         shape = Config(bptt=self.time, batch_size_per_gpu=STATISTICS_ROWS)
         pipeline = WindowPipeline(shape, self.spec.layout, ids, corpus.counts, self.eos, 1)
-        squares, state = (
-            map_leaves(tf.zeros_like, self.trained),
-            zero_state(self.spec, STATISTICS_ROWS),
-        )
+        squares = map_leaves(tf.zeros_like, self.trained)
+        state = zero_state(self.spec, STATISTICS_ROWS)
         one_pass = traced(self._pass)
         steps = range(min(STATISTICS_BATCHES, pipeline.steps_per_epoch))
         for (batch,) in pipeline.batches(steps, [0]):
             part = map_leaves(lambda x: x[0], batch.microbatches)
             done = one_pass(self.trained, part, state, tf.constant(1 / tokens))
-            squares, state = (
-                map_leaves(lambda s, g: s + g * g, squares, done.gradients),
-                done.state,
-            )
+            squares = map_leaves(lambda s, g: s + g * g, squares, done.gradients)
+            state = done.state
         roots = map_leaves(tf.sqrt, squares)
         mean = sum(tf.reduce_mean(root) for root in roots.values()) / len(roots)
         return Params({name: root / mean for name, root in roots.items()})

@@ -72,7 +72,10 @@ def _groups(segments: Segments, most: int) -> Iterator[Segments]:
 
 class Scorer:
     def __init__(self, config: Config, spec: ModelSpec, eos: int, device: str) -> None:
-        self.config, self.spec, self.eos, self.device = config, spec, eos, device
+        self.config = config
+        self.spec = spec
+        self.eos = eos
+        self.device = device
 
     @cached_property
     def plan(self) -> Plan:
@@ -83,7 +86,8 @@ class Scorer:
         return Network.shared(self.spec, self.plan.recurrence, self.plan.dtype).traced
 
     def _spans(self, segments: Segments) -> Iterator[Span]:
-        rows, most_rows = 0, self.config.eval_batch_size_per_gpu
+        rows = 0
+        most_rows = self.config.eval_batch_size_per_gpu
         for group in _groups(segments, most_rows):
             longest = group[0, 1] - group[0, 0]
             time = LONG_WINDOW if longest >= 4 * LONG_WINDOW else SHORT_WINDOW
@@ -100,7 +104,8 @@ class Scorer:
         """Padding never reaches the softmax."""
         spans = self._spans(segments)
         for first in spans:
-            held, count = [first], first.positions.size
+            held = [first]
+            count = first.positions.size
             while count < HELD_TOKENS and (span := next(spans, None)):
                 held.append(span)
                 count += span.positions.size
@@ -123,11 +128,13 @@ class Scorer:
             inputs = [inputs_for(ids, span.positions, self.eos) for span in work.spans]
             return inputs + [x for turn in work.turns for x in (turn.tokens, turn.targets)]
 
-        exact, zeros = self.plan.exact, cache(partial(zero_state, self.spec))
+        exact = self.plan.exact
+        zeros = cache(partial(zero_state, self.spec))
         queued: list[tuple[Work, Tensor]] = []
         state: State = ()
         for work, tensors in feed_arrays(self._work(exact, ids, segments), arrays_of):
-            given, outputs = iter(tensors), []
+            given = iter(tensors)
+            outputs = []
             for positions, first in work.spans:
                 state = zeros(positions.shape[1]) if first else state
                 hidden, features, state, _ = self.forward(params, next(given), state)
@@ -143,7 +150,8 @@ class Scorer:
 
         result = np.full(len(ids), np.nan, np.float32)
         for work, tensor in queued:
-            positions, values = _joined(work.spans), tensor.numpy()
+            positions = _joined(work.spans)
+            values = tensor.numpy()
             result[positions[positions >= 0]] = 0
             for turn in work.turns:
                 result[positions[turn.tokens[: turn.real]]] += values[: turn.real]
@@ -172,7 +180,8 @@ class Text(NamedTuple):
     """Of a mix's split: each source's share, and its own part of the text."""
 
     def part(self, name: str, start: int, size: Size) -> "Text":
-        ids, unk = self.ids[start : start + size.tokens], self.tokenizer.index[UNK]
+        ids = self.ids[start : start + size.tokens]
+        unk = self.tokenizer.index[UNK]
         before, count = (int((x == unk).sum()) for x in (self.ids[:start], ids))
         if self.behind_unk is None:
             return Text(name, ids, size, self.tokenizer, None if count else [])
@@ -203,7 +212,9 @@ def _mixed(name: str, sources: Sequence[tuple[float, Text]]) -> Text:
 
 
 def split_text(corpus: Corpus, split: str, config: Config) -> Text:
-    ids, sources, start = corpus.ids(split), [], 0
+    ids = corpus.ids(split)
+    sources = []
+    start = 0
     text = Text(split, ids, corpus.sizes[split], corpus.tokenizer, corpus.behind_unk(split))
     for name, share, sizes in corpus.sources:
         if size := sizes.get(split):
@@ -240,7 +251,8 @@ def text_to_evaluate(
 
 class Evaluator:
     def __init__(self, config: Config, spec: ModelSpec, eos: int, replicas: Replicas) -> None:
-        self.config, self.replicas = config, replicas
+        self.config = config
+        self.replicas = replicas
         self.scorer = Scorer(config, spec, eos, replicas.devices[0])
 
     def evaluate(

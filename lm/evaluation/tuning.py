@@ -42,7 +42,8 @@ SHARES = np.arange(0, 0.6, 0.01)
 def _descend(loss_at: Callable[[float], float], start: float, factor: float) -> float:
     """Move by `factor`, up or else down, for as long as the loss falls. Too high a rate gives a loss
     that is not finite, so from one of those it goes down first."""
-    best, best_loss = start, loss_at(start)
+    best = start
+    best_loss = loss_at(start)
     while not np.isfinite(best_loss) and best > LEAST_RATE:
         start = best = best / 10
         best_loss = loss_at(best)
@@ -50,7 +51,8 @@ def _descend(loss_at: Callable[[float], float], start: float, factor: float) -> 
         for _ in range(8):
             if not (loss := loss_at(best * step)) < best_loss - LEAST_GAIN:
                 break
-            best, best_loss = best * step, loss
+            best = best * step
+            best_loss = loss
         if best != start:
             break
     return best
@@ -67,7 +69,10 @@ def _read_tuning(path: Path) -> dict[str, dict[str, float]]:
 
 class Adaptation:
     def __init__(self, run: RunFolder, model: Stored, evaluator: Evaluator, params: Params) -> None:
-        self.run, self.model, self.evaluator, self.params = run, model, evaluator, params
+        self.run = run
+        self.model = model
+        self.evaluator = evaluator
+        self.params = params
         self.config: Config = evaluator.config
         self.values: dict[str, float] = {}
         settings = self.config.eval
@@ -85,7 +90,8 @@ class Adaptation:
     ) -> None:
         """Take the values from the config, else from the run folder, else from `tune`."""
         given = [getattr(self.config.eval, name) for name in names]
-        path, kept = self.run.tuning, _read_tuning(self.run.tuning)
+        path = self.run.tuning
+        kept = _read_tuning(self.run.tuning)
         method = f"{names[0].split('_')[0]} {size}, given {given}, after {self.values}"
         conditions = self._conditions(self.config)
         key = f"model {self.model.checksum}, conditions {conditions}, {method}"
@@ -162,7 +168,8 @@ class Adaptation:
             return self.evaluator.scorer.log_probs(params, ids, segments, observers)
         if not len(segments):  # The work of another replica.
             return np.full(len(ids), np.nan)
-        rate, decay = self.values["dynamic_rate"], self.values["dynamic_decay"]
+        rate = self.values["dynamic_rate"]
+        decay = self.values["dynamic_decay"]
         rule = Learning(rate, decay, self.values["dynamic_limit"])
         log_probs = self.dynamic.log_probs(ids, segments, observers, rule)
         if not np.isfinite(log_probs[segments[-1, 1] - 1]):

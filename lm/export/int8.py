@@ -87,13 +87,15 @@ def quantised(model: Any) -> Any:
         elif node.op_type == "MatMul" and second in large:
             nodes += _nodes(PRODUCT, packed(second, 0) | result | {"x": first})
         elif node.op_type == "MatMul" and second in transposed:
-            names, turned = packed(transposed[second], 1), f"{node.output[0]}/turned"
+            names = packed(transposed[second], 1)
+            turned = f"{node.output[0]}/turned"
             nodes.append(onnx.helper.make_node("Transpose", [names["matrix"]], [turned]))
             nodes += _nodes(PRODUCT, names | result | {"x": first, "matrix": turned})
         else:
             nodes.append(node)
 
-    needed, kept = {each.name for each in graph.output}, []
+    needed = {each.name for each in graph.output}
+    kept = []
     for node in reversed(nodes):
         if needed & set(node.output):
             needed.update(node.input)

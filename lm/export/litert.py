@@ -37,7 +37,8 @@ def _with_tied_tables_once(content: bytes) -> bytes:
         ):
             rescaled = values(other) * (scales / scales.max())[:, None]
             if abs(rescaled - values(looked_up)).max() <= 1.01:
-                model.buffers[other.buffer].data, other.buffer = None, looked_up.buffer
+                model.buffers[other.buffer].data = None
+                other.buffer = looked_up.buffer
                 other.quantization.scale = np.full_like(scales, scales.max())
     builder = flatbuffers.Builder(len(content))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")

@@ -44,7 +44,8 @@ def _read(path: Path) -> list[str]:
 
 def matched(path: Path, tokenizer: Tokenizer, counts: NDArray[np.int64]) -> TokenMap:
     """`counts` are of our tokens in training. Scores mean nothing if the two cut text differently."""
-    theirs, index = _read(path), tokenizer.index
+    theirs = _read(path)
+    index = tokenizer.index
     if tokenizer.kind == "char":
         theirs = [x.replace(SPACE_MARK, " ") for x in theirs]
     texts = [x for x in theirs if not SYMBOL.fullmatch(x)]

@@ -72,7 +72,8 @@ class Composer(tf.Module):
 
     def _compose_once(self, points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each starter, a character of class 0, takes in the first that it can of those after it."""
-        classes, places = self.classes.lookup(points), tf.range(tf.size(points, tf.int64))
+        classes = self.classes.lookup(points)
+        places = tf.range(tf.size(points, tf.int64))
         is_starter = tf.equal(classes, 0)
         starters_before = tf.cumsum(tf.cast(is_starter, tf.int64), exclusive=True)
         starters = tf.gather(tf.where(is_starter)[:, 0], tf.maximum(starters_before - 1, 0))
@@ -111,7 +112,8 @@ class Strings(tf.Module):
         index = tokenizer.index | {"\n": tokenizer.eos}
         self.table = _table(index, tokenizer.index[UNK], tf.string, tf.int32)
         self.composer = Composer()
-        self._by_words, self._spoken = tokenizer.kind == "word", tokenizer.spoken
+        self._by_words = tokenizer.kind == "word"
+        self._spoken = tokenizer.spoken
 
     def _in_one_case(self, text: Tensor) -> Tensor:
         """As `Spoken.rules`. These ops would end the text at a NUL."""
@@ -151,7 +153,9 @@ Encode = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 class Lines:
     def __init__(self, engine: CheckpointEngine, step: Decode, tokens: Tensor) -> None:
-        self._engine, self._step, self._tokens = engine, step, tokens
+        self._engine = engine
+        self._step = step
+        self._tokens = tokens
 
     def _read(self, ids: Tensor, state: Tensor) -> dict[str, Tensor]:
         if self._engine.reads_lines_alone:
@@ -160,7 +164,8 @@ class Lines:
 
     def _framed(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`[T + 2, B]` ids between ends of lines, and a zero state."""
-        (rows, width), eos = tf.unstack(tf.shape(ids)), self._engine.tokenizer.eos
+        (rows, width) = tf.unstack(tf.shape(ids))
+        eos = self._engine.tokenizer.eos
         fits = tf.reduce_all((lengths >= 0) & (lengths <= width)) & tf.equal(tf.size(lengths), rows)
         with tf.control_dependencies(
             [tf.Assert(fits, ["Give each row a length, from 0 to the width of ids."])]
@@ -196,7 +201,8 @@ class Lines:
         if self._engine.tokenizer.kind == "word":
             return self.score(*encode(text))
         bare = tf.strings.regex_replace(text, rf"[{SPACES}]+\z", "")
-        differs, rows = tf.not_equal(bare, text), tf.range(tf.size(text))
+        differs = tf.not_equal(bare, text)
+        rows = tf.range(tf.size(text))
         scores = self.score(*encode(tf.concat([text, bare[differs]], 0)))
         others = tf.where(differs, tf.size(text) - 1 + tf.cumsum(tf.cast(differs, tf.int32)), rows)
         is_better = tf.gather(scores["log_prob"], others) > tf.gather(scores["log_prob"], rows)
@@ -236,17 +242,16 @@ class Lines:
 def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any]:
     """`module` has the `step`, and gets each of these as a function too."""
     module.tokens = tf.constant(list(engine.tokenizer.tokens))
-    lines, k = (
-        Lines(engine, module.step.python_function, module.tokens),
-        tf.TensorSpec(None, tf.int32, "k"),
-    )
+    lines = Lines(engine, module.step.python_function, module.tokens)
+    k = tf.TensorSpec(None, tf.int32, "k")
     padded = [
         tf.TensorSpec([None, None], tf.int32, "ids"),
         tf.TensorSpec([None], tf.int32, "lengths"),
     ]
     found = {"score": (lines.score, padded), "top_k": (lines.top_k, [*padded, k])}
     if takes_strings(engine.tokenizer):
-        module.strings, text = Strings(engine.tokenizer), tf.TensorSpec([None], tf.string, "text")
+        module.strings = Strings(engine.tokenizer)
+        text = tf.TensorSpec([None], tf.string, "text")
         encode: Encode = tf.function(module.strings.__call__, [text], autograph=False)
         found["score_text"] = lambda text: lines.score_text(encode, text), [text]
         found["top_k_text"] = lambda text, k: lines.top_k(*encode(text), k), [text, k]
@@ -260,7 +265,8 @@ def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any
 
 def write(source: Source, path: Path) -> None:
     module = tf.Module()
-    module.weights, module.step = source.module.weights, source.module.step
+    module.weights = source.module.weights
+    module.step = source.module.step
     signatures = {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: module.step}
     if source.engine.writes_text:
         signatures |= add_signatures(module, source.engine)
@@ -270,13 +276,17 @@ def write(source: Source, path: Path) -> None:
 
 def _largest_difference(source: Source, signatures: Any) -> float:
     """Of the signatures for whole lines, from the checkpoint's step."""
-    engine, inputs, rows = source.engine, source.ids[:-1], np.arange(source.ids.shape[1])
-    state, expected = np.zeros((len(rows), engine.state_size), np.float32), []
+    engine = source.engine
+    inputs = source.ids[:-1]
+    rows = np.arange(source.ids.shape[1])
+    state = np.zeros((len(rows), engine.state_size), np.float32)
+    expected = []
     for ids, targets in zip(inputs, source.ids[1:], strict=True):
         resets = (ids == engine.tokenizer.eos) & engine.reads_lines_alone
         log_probs, state = engine.step(ids, state * ~resets[:, None])
         expected.append(log_probs[rows, targets])
-    padded, lengths = tf.constant(source.ids[1:].T), tf.fill([len(rows)], len(inputs))
+    padded = tf.constant(source.ids[1:].T)
+    lengths = tf.fill([len(rows)], len(inputs))
     scores = signatures["score"](ids=padded, lengths=lengths)["token_log_probs"][:, :-1]
     best = signatures["top_k"](ids=padded, lengths=lengths - 1, k=tf.ones_like(lengths))
     return float(

@@ -78,7 +78,8 @@ def _insert(graph: Any, step: Any) -> None:
 
 def _wrapped(source: Source, text: str) -> Any:
     assert source.recogniser
-    step, graph = source.onnx, onnx.parser.parse_graph(text)
+    step = source.onnx
+    graph = onnx.parser.parse_graph(text)
     constants: dict[str, Any] = {
         "zero": np.array([0], np.int64),
         "one": np.array([1], np.int64),
@@ -141,9 +142,12 @@ def check_offline(source: Source, path: Path) -> Agreement:
 
 def check_online(source: Source, path: Path) -> Agreement:
     assert source.recogniser
-    (theirs, ours), model = _text(source), session(path)
+    (theirs, ours) = _text(source)
+    model = session(path)
     state = np.zeros((len(ours), source.engine.state_size), np.float32)
-    h, c, checks = state[None], state[None], []
+    h = state[None]
+    c = state[None]
+    checks = []
     for their_ids, our_ids in zip(theirs.T, ours.T, strict=True):
         log_probs, state = source.engine.step(our_ids, state)
         scores, h, c = model.run(None, {"x": their_ids[:, None], "h": h, "c": c})

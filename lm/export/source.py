@@ -100,11 +100,13 @@ class Source:
         """With what evaluation gives, where that has a value, and everywhere with the checkpoint's step."""
         (times, rows, entries), expected, shares = self._evaluated
         ours = theirs = np.zeros((self.ids.shape[1], self.engine.state_size), np.float32)
-        largest, found = [], np.empty_like(expected)
+        largest = []
+        found = np.empty_like(expected)
         for time, inputs in enumerate(self.ids[:-1]):
             stepped, ours = self.engine.step(inputs, ours)
             log_probs, theirs = step(inputs, theirs)
-            log_probs, now = np.asarray(log_probs), times == time
+            log_probs = np.asarray(log_probs)
+            now = times == time
             found[now] = log_probs[rows[now], entries[now]]
             largest.append(np.abs(stepped - log_probs).max())
         largest.append(np.abs(expected - found).max())

@@ -81,8 +81,10 @@ def _in_float32() -> Iterator[None]:
 def write(source: Source, path: Path) -> None:
     import keras
 
-    spec, weights = source.engine.network.spec, source.weights
-    (words,), ids = spec.layout.clusters, keras.Input([None], dtype="int32", name="ids")
+    spec = source.engine.network.spec
+    weights = source.weights
+    (words,) = spec.layout.clusters
+    ids = keras.Input([None], dtype="int32", name="ids")
     table = weights.get(INPUT_TABLE, weights[words.table]) * np.float32(spec.settings.input_scale)
     x = _applied(keras.layers.Embedding(*table.shape, name="embedding"), ids, table)
     for layer in spec.layers:

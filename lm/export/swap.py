@@ -87,7 +87,8 @@ def _clean_up(folder: Path) -> None:
 
 def _swap(folder: Path, draft: Path, kept: Collection[str]) -> None:
     """The manifest goes first and comes last, so it marks a whole export."""
-    work, incoming = folder / SWAP, _present(draft)
+    work = folder / SWAP
+    incoming = _present(draft)
     try:
         (work / "old").mkdir(parents=True)
         shutil.move(draft, work / "new")  # It copies, to another file system.

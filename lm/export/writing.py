@@ -34,7 +34,8 @@ MAX_SINGLE_FILE = 2**31 - 2**20
 
 def _chosen(config: Config, engine: CheckpointEngine) -> list[str]:
     weight_bytes = sum(4 * value.shape.num_elements() for value in engine.params.values())
-    chosen, settings = [], config.export
+    chosen = []
+    settings = config.export
     usual = [name for name, each in FORMATS.items() if settings.tokens or not each.needs_tokens]
     for name in settings.formats or usual:
         problem = ""
@@ -95,7 +96,8 @@ def _check_ids(origin: ModelFolder, engine: CheckpointEngine) -> NDArray[np.int3
         what = "the text that checks the export"
         warn_if_unknown(origin.tokenizer, np.bincount(ids.ravel()), what)
         return ids
-    random, state = np.random.default_rng(0), np.zeros((CHECK_ROWS, engine.state_size), np.float32)
+    random = np.random.default_rng(0)
+    state = np.zeros((CHECK_ROWS, engine.state_size), np.float32)
     logits = np.log1p(np.tile(cast(NDArray[np.int64], origin.counts), (CHECK_ROWS, 1)))
     for time in range(CHECK_STEPS):
         if engine.writes_text:
@@ -108,14 +110,16 @@ def export(
     config: Config, origin: ModelFolder, engine: CheckpointEngine, saved: Stored
 ) -> dict[str, Any]:
     """`engine` is on the CPU. The export folder changes only once every format has passed its check."""
-    tokenizer, token_map = origin.tokenizer, None
+    tokenizer = origin.tokenizer
+    token_map = None
     names = _chosen(config, engine)
     if any(FORMATS[name].needs_tokens for name in names):
         path = Path(str(config.export.tokens)).expanduser()
         token_map = recogniser.matched(path, tokenizer, cast(NDArray[np.int64], origin.counts))
     elif config.export.tokens:
         note("export.tokens: no effect without a sherpa format.")
-    folder, ids = _target(config, origin), _check_ids(origin, engine)
+    folder = _target(config, origin)
+    ids = _check_ids(origin, engine)
     shipped = tokenizer
     if isinstance(origin, RunFolder):
         shipped = privacy.tokenizer_to_ship(origin.corpus, config, engine.words_seen())

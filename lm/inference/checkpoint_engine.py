@@ -45,7 +45,9 @@ class CheckpointEngine(ABC):
         self, spec: ModelSpec, tokenizer: Tokenizer, weights: Mapping[str, Any], device: str
     ) -> None:
         spec.check_fits(weights)
-        self.tokenizer, self.device, self.network = tokenizer, device, token_by_token(spec)
+        self.tokenizer = tokenizer
+        self.device = device
+        self.network = token_by_token(spec)
         with tf.device(device):
             self.params = Params({name: tf.identity(value) for name, value in weights.items()})
 
@@ -80,7 +82,8 @@ class CheckpointEngine(ABC):
 
     def along(self, ids: Ids) -> Floats:
         """`step`'s `[T, outputs]` log-probabilities for one row, from a zero state."""
-        state, found = np.zeros((1, self.state_size), np.float32), []
+        state = np.zeros((1, self.state_size), np.float32)
+        found = []
         for one in ids[:, None]:
             log_probs, state = self.step(one, state)
             found.append(log_probs[0])
@@ -109,7 +112,8 @@ class NextTokenEngine(CheckpointEngine):
     ) -> None:
         self.spec = model_spec(config.model, len(tokenizer))
         super().__init__(self.spec, tokenizer, weights, device)
-        self.state_size, self.reads_lines_alone = self.spec.state_size, config.data.sentences
+        self.state_size = self.spec.state_size
+        self.reads_lines_alone = config.data.sentences
         self._scorer = Scorer(config, self.spec, tokenizer.eos, device)
         self._next_state = self._traced(lambda *x: self.decode(self.params, *x)[1])
         self._details = compiled(self._details_of)
@@ -120,7 +124,8 @@ class NextTokenEngine(CheckpointEngine):
 
     def read(self, ids: Ids, state: Floats) -> Floats:
         """Whole windows go as they do in scoring, and the rest one by one, without the softmax."""
-        column, whole = ids.astype(np.int64)[:, None], len(ids) - len(ids) % LONG_WINDOW
+        column = ids.astype(np.int64)[:, None]
+        whole = len(ids) - len(ids) % LONG_WINDOW
         with tf.device(self.device), exact_float32():
             parts = split_state(self.spec, tf.constant(state))
             for window in column[:whole].reshape(-1, LONG_WINDOW, 1):
@@ -173,10 +178,8 @@ class NextTokenEngine(CheckpointEngine):
 
     def _note_predictions(self, predictions: Floats, window: Window) -> None:
         positions = window.positions.ravel()
-        real, hidden = (
-            np.flatnonzero(positions >= 0),
-            tf.reshape(window.hidden, [len(positions), -1]),
-        )
+        real = np.flatnonzero(positions >= 0)
+        hidden = tf.reshape(window.hidden, [len(positions), -1])
         for start in range(0, len(real), FEW_TOKENS):
             some = real[np.minimum(np.arange(start, start + FEW_TOKENS), len(real) - 1)]
             predictions[positions[some]] = self._details(
@@ -213,15 +216,14 @@ class NextTokenEngine(CheckpointEngine):
         recited = []
         for first in range(0, len(order), LINES_AT_ONCE):
             going = np.array(order[first : first + LINES_AT_ONCE])
-            ids, state = (
-                np.full(len(going), self.tokenizer.eos),
-                np.zeros((len(going), self.state_size), np.float32),
-            )
+            ids = np.full(len(going), self.tokenizer.eos)
+            state = np.zeros((len(going), self.state_size), np.float32)
             for time in range(len(texts[going[-1]])):
                 log_probs, state = self.step(ids, state)
                 ids, lengths = np.array([(texts[x][time], len(texts[x])) for x in going]).T
                 guessed = (log_probs.argmax(1) == ids) & (ids != self.tokenizer.index[UNK])
-                holds, ends = guessed | (time < (lengths + 1) // 2), lengths == time + 1
+                holds = guessed | (time < (lengths + 1) // 2)
+                ends = lengths == time + 1
                 recited += going[holds & ends].tolist()
                 going, ids, state = (x[holds & ~ends] for x in (going, ids, state))
                 if not len(going):
@@ -258,7 +260,8 @@ class ClassEngine(CheckpointEngine):
         layers, count, total, peak = tf.split(state, self._sizes, 1)
         x, after = self.network.layers(params, ids, split_state(self.spec, layers))
         before_any = (1 - tf.minimum(count, 1.0)) * pooling.BELOW_ALL
-        pools, count = pooling.Pools(x, total + x, tf.maximum(peak + before_any, x)), count + 1
+        pools = pooling.Pools(x, total + x, tf.maximum(peak + before_any, x))
+        count = count + 1
         log_probs = pooling.log_probs(params, pooling.summary(self.spec, pools, count))
         return log_probs, tf.concat([join_state(after), count, pools.total, pools.peak], 1)
 

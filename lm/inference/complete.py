@@ -158,8 +158,10 @@ FEW = 12
 class Vocabulary:
     def __init__(self, texts: Sequence[bytes]) -> None:
         """Each token's text, in UTF-8, of which a piece may be a single byte."""
-        self.texts, order = texts, sorted(range(len(texts)), key=texts.__getitem__)
-        self._sorted, self._order = [texts[x] for x in order], np.array(order)
+        self.texts = texts
+        order = sorted(range(len(texts)), key=texts.__getitem__)
+        self._sorted = [texts[x] for x in order]
+        self._order = np.array(order)
 
     def _between(self, low: bytes, high: bytes) -> Ids:
         return self._order[
@@ -228,7 +230,8 @@ def read(engine: Engine, vocabulary: int, nodes: list[Node]) -> list[Node]:
             np.array([x.token for x in some]), np.array([x.state for x in some])
         )
         for node, row, state in zip(some, log_probs, states, strict=True):
-            node.probs, node.state = np.exp(row), state.copy()
+            node.probs = np.exp(row)
+            node.state = state.copy()
     return nodes
 
 
@@ -261,7 +264,8 @@ class Context:
             trail.append(trail[-1].child(token))
             trail[-2].children = {}
             yield from forward_nodes(trail[-1:])
-        self._ids, self._trail = ids, trail[-KEPT_TOKENS:]
+        self._ids = ids
+        self._trail = trail[-KEPT_TOKENS:]
         return trail[-1]
 
 
@@ -283,7 +287,8 @@ class WholeWords:
 
     def _words_that_begin(self, lead: str, start: str) -> tuple[Ids, Ids, list[str]]:
         """The tokens that fit; the number of each one's word, from 1; and the words."""
-        ids, numbers = self._vocabulary.with_prefix((lead + start).encode()), {"": 0}
+        ids = self._vocabulary.with_prefix((lead + start).encode())
+        numbers = {"": 0}
         matches = (WORD.match(self._texts[x], len(lead)) for x in ids.tolist())
         words = (x[0] if x and x[0].startswith(start) else "" for x in matches)
         return (
@@ -299,7 +304,8 @@ class WholeWords:
         ids, numbers, words = self._words(tokens.pop()[:-1], start)
         tokens = [self._respelt.get(x, x) for x in tokens]
         node = yield from context.after(self._tokenizer.lookup(tokens).tolist())
-        probs, found = np.bincount(numbers, node.probs[ids], 1), list[Completion]()
+        probs = np.bincount(numbers, node.probs[ids], 1)
+        found = list[Completion]()
         for prob, number in likeliest_first(probs, np.arange(1, len(words))):
             if len(found) == k:
                 break
@@ -351,7 +357,8 @@ class Spelling:
         )
         texts = list(map(_decoded, self._vocabulary.texts))
         goes_on = np.array([bool(GOES_ON.match(x)) for x in texts])
-        self._ending, self._going_on = (~goes_on).astype(np.float32), np.flatnonzero(goes_on)
+        self._ending = (~goes_on).astype(np.float32)
+        self._going_on = np.flatnonzero(goes_on)
         self._word_starts = np.flatnonzero([bool(WORD.match(x)) for x in texts])
         self._cut = functools.lru_cache(1 << 14)(self._ids_of)
         self._has_one_cut = bool(tokenizer.piece_model) and not tokenizer.spaces_follow
@@ -372,8 +379,11 @@ class Spelling:
     def _context_and_lead(self, before: str, start: str) -> tuple[list[int], str, bytes]:
         """The word may share a token with what stands before it, such as its space. So that *lead* is left
         out of the context, and is spelt again. Also gives the end of the context's text."""
-        tokenizer, probe, texts = self._tokenizer, (start or "a").encode(), self._vocabulary.texts
-        tokens, tail = tokenizer.cut(f"\n{before}{start or 'a'}"), b""
+        tokenizer = self._tokenizer
+        probe = (start or "a").encode()
+        texts = self._vocabulary.texts
+        tokens = tokenizer.cut(f"\n{before}{start or 'a'}")
+        tail = b""
         while len(tail.rstrip(b" ")) <= len(probe) and tokens[-1] != EOS:
             if tail.startswith(probe) and tokens[-1] not in tokenizer.index:
                 break
@@ -385,7 +395,8 @@ class Spelling:
 
     def _ways_through(self, root: Node, typed: bytes, stem: str) -> Search[list[tuple[Way, Ids]]]:
         """Those that spell some of what is typed, each with the tokens that would spell all the rest."""
-        ways, found = {0: [Way(1.0, root, (), b"")]}, []
+        ways = {0: [Way(1.0, root, (), b"")]}
+        found = []
         for place in range(max(1, len(typed))):
             here = sorted(ways.get(place, ()), key=lambda way: -way.prob)[:WAYS_TO_A_PLACE]
             yield from forward_nodes(way.node for way in here)
@@ -408,7 +419,8 @@ class Spelling:
         root = yield from context.after(ids)
         entries = yield from self._ways_through(root, lead + start.encode(), stem)
         queue: list[tuple[float, int, int, Way, Iterator[tuple[float, int]]]] = []
-        found, order = Counter[str](), itertools.count()
+        found = Counter[str]()
+        order = itertools.count()
 
         def offer(way: Way, tokens: Iterator[tuple[float, int]]) -> None:
             for prob, token in itertools.islice(tokens, 1):
@@ -422,14 +434,17 @@ class Spelling:
 
         for way, tokens in entries:
             offer(way, likeliest_first(way.node.probs, tokens))
-        tries, to_beat = min(MOST_TRIES * k, max(8 * k, MOST_KEPT_LOGITS // len(self._ending))), 0.0
+        tries = min(MOST_TRIES * k, max(8 * k, MOST_KEPT_LOGITS // len(self._ending)))
+        to_beat = 0.0
         while tries > 0 and queue and -queue[0][0] > to_beat:
             batch: list[Way] = []
             while len(batch) < k + (not to_beat) and tries > 0 and queue and -queue[0][0] > to_beat:
                 negated, _, token, way, others = heapq.heappop(queue)
                 offer(way, others)
-                text, path = way.text + self._vocabulary.texts[token], (*way.ids, token)
-                spelt, tries = _decoded(text[len(lead) :]), tries - 1
+                text = way.text + self._vocabulary.texts[token]
+                path = (*way.ids, token)
+                spelt = _decoded(text[len(lead) :])
+                tries = tries - 1
                 if not UNFINISHED.fullmatch(spelt):
                     note(text, -negated, is_whole=False)
                 elif len(spelt) <= LONGEST and self._is_its_cut(path, text, stem):
@@ -457,15 +472,18 @@ CONTEXT = 1024
 
 class Completer:
     def __init__(self, tokenizer: Tokenizer, engine: Engine, reads_lines_alone: bool) -> None:
-        self.engine, self.read = engine, functools.partial(read, engine, len(tokenizer))
-        self._tokenizer, self._reads_lines_alone = tokenizer, reads_lines_alone
+        self.engine = engine
+        self.read = functools.partial(read, engine, len(tokenizer))
+        self._tokenizer = tokenizer
+        self._reads_lines_alone = reads_lines_alone
         self._apostrophe = first_apostrophe(tokenizer.tokens)
         search = WholeWords if tokenizer.kind == "word" else Spelling
         self._search = search(tokenizer, self._apostrophe)
         # An unfinished word is not yet what it seems: mr may become mrs.
         self._for_letters = Tokenizer("word", spoken=replace(tokenizer.spoken, spell_out=False))
         self._rewritten = functools.lru_cache(64)(self._rewrite)
-        self._context, self._lock = Context(engine), threading.Lock()
+        self._context = Context(engine)
+        self._lock = threading.Lock()
 
     def _rewrite(self, before: str) -> str:
         """It keeps the gap before the word, which the rules take for a space at a line's end."""
@@ -522,12 +540,16 @@ KEYSTROKE_MEASURES = "keystroke_saving", "top_k_accuracy"
 
 def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int]]:
     """The keystrokes saved, the words, and how many of those were offered before their first letter."""
-    context, saved, count, foreseen = Context(completer.engine), 0, 0, 0
+    context = Context(completer.engine)
+    saved = 0
+    count = 0
+    foreseen = 0
     line = with_apostrophe(line)
     place = 0
     while match := WORD.search(line, place):
         start, place = match.span()
-        is_spaced, count = re.fullmatch(SPACED, match[0]), count + 1
+        is_spaced = re.fullmatch(SPACED, match[0])
+        count = count + 1
         if line.startswith(UNK, start - 1):
             continue
         for end in range(start, place if is_spaced else start + 1):
@@ -543,7 +565,9 @@ def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int
 
 
 def of_all(completer: Completer, lines: Sequence[str], k: int, at_once: int) -> dict[str, float]:
-    searches, totals, done = (typed(completer, line, k) for line in lines), np.zeros(3), 0
+    searches = (typed(completer, line, k) for line in lines)
+    totals = np.zeros(3)
+    done = 0
     with console.progress("Typing", characters := sum(map(len, lines))) as show:
         for number, counts in side_by_side(searches, completer.read, at_once):
             totals += counts
@@ -559,7 +583,8 @@ def measure_keystrokes(
 ) -> dict[str, float]:
     """Each line is typed on its own. A model with a spoken form answers in it, so that is typed."""
     if tokenizer.spoken and not is_rewritten:
-        text, is_rewritten = tokenizer.rewrite(text), True
+        text = tokenizer.rewrite(text)
+        is_rewritten = True
     if is_rewritten:
         tokenizer = replace(tokenizer, replacements=(), spoken=Spoken())
     at_once = min(MOST_LINES, max(1, MOST_TYPING_LOGITS // len(tokenizer)))

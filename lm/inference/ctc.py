@@ -262,7 +262,8 @@ class PartialWord(NamedTuple):
 
 class LookAhead:
     def __init__(self, tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> None:
-        self._kind, sums = tokenizer.kind, Counter[str]()
+        self._kind = tokenizer.kind
+        sums = Counter[str]()
         seen = [1] * len(tokenizer) if counts is None else counts.tolist()
         for token, count in zip(tokenizer.tokens, seen, strict=True):
             for start in itertools.accumulate(token.lower()[:LONGEST]) if count else ():
@@ -364,7 +365,8 @@ class Decoder:
         self, beams: Beams, labels: list[tuple[int, float]], floor: float
     ) -> dict[Prefix, list[float]]:
         """After one more frame, whose `labels` come with their probabilities, the likeliest first."""
-        texts, ends_a_word = self.alphabet.texts, self.alphabet.ends_a_word
+        texts = self.alphabet.texts
+        ends_a_word = self.alphabet.ends_a_word
         following: defaultdict[Prefix, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for prefix, (in_blank, in_label, share) in beams.items():
             context, _, partial, last = prefix
@@ -411,14 +413,16 @@ class Decoder:
 
         for frame, peak in zip(frames, frames.max(1).tolist(), strict=True):
             likely = (frame > floor * peak).nonzero()[0]
-            was_silent, is_silent = is_silent, likely.tolist() == [0]
+            was_silent = is_silent
+            is_silent = likely.tolist() == [0]
             scale += math.log(peak)
             if is_silent and was_silent:
                 continue
             labels = zip(likely.tolist(), (frame[likely] / peak).tolist(), strict=True)
             following = self._following(beams, sorted(labels, key=lambda x: -x[1]), floor)
             if len(scores := ranked(following)) > self.beam or floor:
-                floor, least = math.exp(-MARGIN), scores[0][0] - MARGIN
+                floor = math.exp(-MARGIN)
+                least = scores[0][0] - MARGIN
                 scores = [each for each in scores[: self.beam] if each[0] > least]
             if new := list(dict.fromkeys(x[:2] for _, x in scores if x[1])):
                 histories = yield [(context.history, spelt(word), False) for context, word in new]
@@ -428,7 +432,9 @@ class Decoder:
                     (x[0].longer.get(x[1], x[0]), "", *x[2:]): following[x] for _, x in scores
                 }
                 scores = ranked(following)
-            top, unit, beams = scores[0][0], sum(following[scores[0][1]]), {}
+            top = scores[0][0]
+            unit = sum(following[scores[0][1]])
+            beams = {}
             for score, x in scores:
                 if (share := math.exp(score - top)) >= floor:
                     beams[x] = following[x][0] / unit, following[x][1] / unit, share
@@ -472,11 +478,9 @@ class Decoder:
                 "Give one or more utterances, and a reference for each. There are "
                 f"{len(utterances)} utterances and {len(references)} references."
             )
-        weights, found, tried = (
-            self.weights,
-            [Endings() for _ in utterances],
-            dict[RescoringWeights, float](),
-        )
+        weights = self.weights
+        found = [Endings() for _ in utterances]
+        tried = dict[RescoringWeights, float]()
         while True:
             results = replace(self, weights=weights)(utterances)
             for so_far, new in zip(found, results, strict=True):

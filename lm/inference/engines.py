@@ -74,11 +74,14 @@ class PrefixTree:
         with ThreadPoolExecutor(self.threads) as pool:
             for first in range(0, len(segments), MOST_SEGMENTS):
                 positions, stops = segments[first : first + MOST_SEGMENTS].T
-                nodes, states = np.zeros_like(stops), np.zeros((1, self.state_size), np.float32)
+                nodes = np.zeros_like(stops)
+                states = np.zeros((1, self.state_size), np.float32)
                 while len(positions):
                     nodes, states = self._level(pool, ids, positions, nodes, states, scores)
                     going = positions + 1 < stops
-                    positions, stops, nodes = positions[going] + 1, stops[going], nodes[going]
+                    positions = positions[going] + 1
+                    stops = stops[going]
+                    nodes = nodes[going]
         return scores
 
     def _level(
@@ -94,12 +97,15 @@ class PrefixTree:
         size = len(self.tokenizer)
         edges = nodes * size + inputs_for(ids, positions, self.tokenizer.eos)
         edges, nodes = np.unique(edges, return_inverse=True)
-        (parents, inputs), order = np.divmod(edges, size), np.argsort(nodes, kind="stable")
-        states, in_order = np.empty((len(edges), self.state_size), np.float32), nodes[order]
+        (parents, inputs) = np.divmod(edges, size)
+        order = np.argsort(nodes, kind="stable")
+        states = np.empty((len(edges), self.state_size), np.float32)
+        in_order = nodes[order]
 
         def read(start: int, stop: int) -> None:
             first, last = np.searchsorted(in_order, [start, stop])
-            at, some = positions[order[first:last]], slice(start, stop)
+            at = positions[order[first:last]]
+            some = slice(start, stop)
             rows = in_order[first:last] - start
             scores.log_probs[at], predictions, states[some] = self.read(
                 inputs[some], before[parents[some]], rows, ids[at]

@@ -88,7 +88,9 @@ class WordByWord:
         gap: str = " ",
     ) -> None:
         """`letters` show the case that words come in, and `gap` goes between two."""
-        self.tokenizer, self.engine, self.gap = tokenizer, engine, gap
+        self.tokenizer = tokenizer
+        self.engine = engine
+        self.gap = gap
         self._fold = to_the_models_case(tokenizer, counts, engine, letters)
         self._unigram_nlls = unigram_nlls(tokenizer, counts).tolist()
         self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
@@ -185,12 +187,12 @@ class PyctcdecodeScorer:
     """The decoder takes histories for equal if their last `order` words are."""
 
     def __init__(self, words: WordByWord, weights: RescoringWeights, survives_a_fork: bool) -> None:
-        self._words, tokenizer = words, words.tokenizer
-        self.lm_weight, self.length_bonus = weights.lm_weight, weights.length_bonus
-        self.unknown_penalty, self.frequency_discount = (
-            weights.unknown_penalty,
-            weights.frequency_discount,
-        )
+        self._words = words
+        tokenizer = words.tokenizer
+        self.lm_weight = weights.lm_weight
+        self.length_bonus = weights.length_bonus
+        self.unknown_penalty = weights.unknown_penalty
+        self.frequency_discount = weights.frequency_discount
         seen = tokenizer.tokens if tokenizer.kind == "word" else tokenizer.word_list.split()
         self._seen = sorted(map(str.casefold, seen))
         self._process = None if survives_a_fork else os.getpid()

@@ -24,14 +24,17 @@ def draw(log_probs: NDArray[np.float32], settings: Generate, random: np.random.G
 
 class Generator:
     def __init__(self, scorer: LineScorer, reads_lines_alone: bool) -> None:
-        self._scorer, self._tokenizer, self._engine = scorer, scorer.tokenizer, scorer.engine
+        self._scorer = scorer
+        self._tokenizer = scorer.tokenizer
+        self._engine = scorer.engine
         self._reads_lines_alone = reads_lines_alone
         self._zeros = np.zeros((1, self._engine.state_size), np.float32)
 
     def _read(self, ids: list[int], state: Floats) -> tuple[Floats, Floats]:
         """What follows `ids`, and the state after them."""
         if self._reads_lines_alone and self._tokenizer.eos in ids:
-            ids, state = ids[-1 - ids[::-1].index(self._tokenizer.eos) :], self._zeros
+            ids = ids[-1 - ids[::-1].index(self._tokenizer.eos) :]
+            state = self._zeros
         if len(ids) > 1:
             state = self._engine.read(np.array(ids[:-1]), state)
         log_probs, state = self._engine.step(np.array(ids[-1:]), state)
@@ -74,7 +77,8 @@ class Generator:
         continuation = self._tokenizer.decode(given + added)[
             len(self._tokenizer.decode(given).rstrip(" ")) :
         ]
-        typed, words = prompt.rstrip(" "), continuation.lstrip(" ")
+        typed = prompt.rstrip(" ")
+        words = continuation.lstrip(" ")
         spaces = max(len(prompt) - len(typed), len(continuation) - len(words))
         if self._tokenizer.kind == "word" and words.startswith("\n"):
             spaces = 0

@@ -94,7 +94,8 @@ def _in_order(folder: Path, pattern: str) -> list[Path]:
 
 def _espnet(folder: Path, encoding: str) -> Iterator[Found]:
     for home in _in_order(folder, "[0-9]*best_recog"):
-        texts, rank = _table(home / "text", encoding), natural(home.name)[1]
+        texts = _table(home / "text", encoding)
+        rank = natural(home.name)[1]
         scores = _numbers(home / "score", texts, encoding)
         for (key, text), score in zip(texts.items(), scores, strict=True):
             yield Found(key, rank, home, Hypothesis(text, score))

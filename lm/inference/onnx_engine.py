@@ -30,7 +30,8 @@ def session(path: Path) -> onnxruntime.InferenceSession:
 
 class OnnxEngine:
     def __init__(self, path: Path, tokenizer: Tokenizer) -> None:
-        self._session, self._tokenizer = session(path), tokenizer
+        self._session = session(path)
+        self._tokenizer = tokenizer
         self._cores = own_cores()
         self.state_size: int = next(
             each.shape[1] for each in self._session.get_inputs() if each.name == "state"
@@ -78,7 +79,8 @@ TEXTS_AT_ONCE = 128
 
 class OnnxClassifier:
     def __init__(self, path: Path, tokenizer: Tokenizer) -> None:
-        self._engine, self._eos = OnnxEngine(path, tokenizer), tokenizer.eos
+        self._engine = OnnxEngine(path, tokenizer)
+        self._eos = tokenizer.eos
 
     def _side_by_side(self, texts: list[Ids]) -> list[Floats]:
         """`texts` are in order of length. Each leaves the batch at its end."""
@@ -88,11 +90,13 @@ class OnnxClassifier:
             going = texts[len(results) :]
             log_probs, state = self._engine.step(np.array([x[time] for x in going]), state)
             ended = sum(len(text) == time + 1 for text in going)
-            results, state = [*results, *log_probs[:ended]], state[ended:]
+            results = [*results, *log_probs[:ended]]
+            state = state[ended:]
         return results
 
     def classify(self, texts: Sequence[Ids]) -> Floats:
-        order, results = np.argsort(list(map(len, texts))), []
+        order = np.argsort(list(map(len, texts)))
+        results = []
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             some = order[start : start + TEXTS_AT_ONCE]
             results += self._side_by_side([framed(texts[i], self._eos) for i in some])

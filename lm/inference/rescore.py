@@ -66,7 +66,8 @@ def _log_prob(
 ) -> float:
     """Pieces are long enough for their counts to tell. Of characters, the model has to be asked."""
     if tokenizer.kind == "char":
-        ids, state = tokenizer.lookup(f" {form} "), np.zeros((1, engine.state_size), np.float32)
+        ids = tokenizer.lookup(f" {form} ")
+        state = np.zeros((1, engine.state_size), np.float32)
         total = 0.0
         for place in range(1, len(ids)):
             log_probs, state = engine.step(ids[place - 1 : place].astype(np.int64), state)
@@ -140,9 +141,11 @@ class Ngram:
                 "with --score.ngram_weight=0."
             )
         settings = kenlm.Config()
-        settings.show_progress, settings.arpa_complain = False, kenlm.ARPALoadComplain.NONE
+        settings.show_progress = False
+        settings.arpa_complain = kenlm.ARPALoadComplain.NONE
         try:
-            self.path, self._model = path, kenlm.Model(str(path), settings)
+            self.path = path
+            self._model = kenlm.Model(str(path), settings)
         except (OSError, UnicodeError) as error:
             cause = " ".join(str(error).rpartition("threw ")[2].split())[:300]
             raise UserError(f"KenLM cannot read {path} as an n-gram model: {cause}") from None
@@ -152,12 +155,15 @@ class Ngram:
         distinct = {word for text in texts for word in text.split()}
         folds: list[Callable[[str], str]] = [str, str.lower, str.upper]
         fold = max(folds, key=lambda each: sum(each(word) in self._model for word in distinct))
-        found, words, unknown = {}, 0, 0
+        found = {}
+        words = 0
+        unknown = 0
         for text in texts:
             scores = list(self._model.full_scores(fold(text)))
             total = sum(max(x, UNKNOWN_FLOOR) if is_unknown else x for x, _, is_unknown in scores)
             found[text] = total * math.log(10)
-            words, unknown = words + len(scores) - 1, unknown + sum(each[2] for each in scores)
+            words = words + len(scores) - 1
+            unknown = unknown + sum(each[2] for each in scores)
         if unknown > WARNING_SHARE * words:
             warn(
                 f"{self.path} lacks {unknown / words:.0%} of the hypotheses' words. Check its language."
@@ -220,15 +226,19 @@ def bigram_costs(lines: Sequence[Ids], scorer: LineScorer) -> Values:
     A recogniser has learnt such short context itself. Zheng et al. (2022) take it off by a bigram of its
     transcripts, which users seldom have.
     """
-    ids, size, engine = np.concatenate(lines), len(scorer.tokenizer), scorer.engine
+    ids = np.concatenate(lines)
+    size = len(scorer.tokenizer)
+    engine = scorer.engine
     inputs, rows = np.unique(
         np.roll(ids, 1), return_inverse=True
     )  # Each line ends with an end of line.
-    costs, at_once = np.empty(len(ids)), max(1, MOST_LOGITS // size)
+    costs = np.empty(len(ids))
+    at_once = max(1, MOST_LOGITS // size)
     order = np.argsort(rows, kind="stable")
     bounds = np.searchsorted(rows[order], np.arange(0, len(inputs) + at_once, at_once))
     for turn, (start, stop) in enumerate(itertools.pairwise(bounds)):
-        some, places = inputs[turn * at_once :][:at_once], order[start:stop]
+        some = inputs[turn * at_once :][:at_once]
+        places = order[start:stop]
         log_probs, _ = engine.step(some, np.zeros((len(some), engine.state_size), np.float32))
         costs[places] = -log_probs[rows[places] % at_once, ids[places]]
     return np.add.reduceat(costs, np.cumsum([0, *map(len, lines[:-1])]))
@@ -297,7 +307,8 @@ def features_within(
     """Those that would lose even if their estimate were `beam` nats too low are pruned."""
     unread = Unread(scorer.tokenizer, scorer.engine)
     features = features_of(lists, unread, counts, ngram, with_bigrams=True)
-    terms, groups = features.weighted, features.groups
+    terms = features.weighted
+    groups = features.groups
     terms[:, LOG_PROB] = -terms[:, BIGRAM_COST]
     totals = features.totals(weights)
     kept = totals + beam * abs(weights.lm_weight) >= totals[groups.best(totals)][groups.owners]
@@ -349,7 +360,8 @@ def _descended(
 ) -> Vector:
     """The totals are `scores` `[H, directions]` times `point`. That keeps a length of one, or the
     descent would sharpen the softmax by making every weight larger."""
-    mean, square = np.zeros_like(point), 0.0
+    mean = np.zeros_like(point)
+    square = 0.0
     for step in range(1, STEPS + 1):
         probs = groups.softmax(sharpness * np.einsum("hd,d->h", scores, point))
         weighed = probs * errors
@@ -372,12 +384,15 @@ def tune_weights(
     free = [name for name in features.telling() if name not in fixed]
     if not free:
         return start
-    groups, settled = features.groups, features.totals(start._replace(**dict.fromkeys(free, 0)))
+    groups = features.groups
+    settled = features.totals(start._replace(**dict.fromkeys(free, 0)))
     columns = np.column_stack(
         [settled, features.weighted[..., list(map(RescoringWeights._fields.index, free))]]
     )
     directions = _directions(columns, groups)
-    scores, origin, found = columns @ directions, np.array([getattr(start, x) for x in free]), []
+    scores = columns @ directions
+    origin = np.array([getattr(start, x) for x in free])
+    found = []
     point = np.linalg.lstsq(directions, [1, *origin])[0] + 1e-9
     point /= np.linalg.norm(point)
     for sharpness in SHARPNESS:
@@ -496,7 +511,8 @@ def weights_for(
         weights = weights._replace(ngram_weight=DEFAULT_NGRAM_WEIGHT)
     if named and kept and kept.ngram not in (str(named), named.name):
         warn(f"The weights were not tuned with {config.score.ngram}. --tune finds them anew.")
-    weights, ngram = weights._replace(**_given(config)), named or known
+    weights = weights._replace(**_given(config))
+    ngram = named or known
     if weights.ngram_weight and not ngram:
         note("score.ngram_weight: no effect without score.ngram.")
     return weights, ngram if weights.ngram_weight else None
@@ -516,7 +532,9 @@ class Rescorer:
             raise UserError(
                 "--tune needs --references: a file with a line `ID words` for each utterance."
             )
-        self.config, self.tune, self.errors = config, tune, None
+        self.config = config
+        self.tune = tune
+        self.errors = None
         self.lists = nbest.read_lists(source, config.encoding, config.score.graph_weight != 0)
         if references:
             said = read_references(Path(references).expanduser(), config.encoding, self.lists)
@@ -525,12 +543,10 @@ class Rescorer:
             self.errors.check_hope(str(references))
 
     def __call__(self, folder: ModelFolder, scorer: LineScorer, model: Stored) -> Rescored:
-        tokenizer, tune, errors, given = (
-            scorer.tokenizer,
-            self.tune,
-            self.errors,
-            _given(self.config),
-        )
+        tokenizer = scorer.tokenizer
+        tune = self.tune
+        errors = self.errors
+        given = _given(self.config)
         kept = None if tune else tuned_for_model(folder.path, model)
         weights, ngram = weights_for(self.config, kept, folder.path)
         knows_words = tokenizer.kind == "word" or tokenizer.word_list or tokenizer.word_filter
@@ -564,7 +580,9 @@ class Rescorer:
                     f"The tuned weights could not be kept: {explain(error)} They are above, to give as flags."
                 ) from None
 
-        chosen, totals, best = features.choices(weights), features.totals(weights), []
+        chosen = features.choices(weights)
+        totals = features.totals(weights)
+        best = []
         for (key, group), index, start in zip(
             self.lists.items(), chosen, features.groups.starts, strict=True
         ):

@@ -69,7 +69,8 @@ class Tokenized(NamedTuple):
 
 class LineScorer:
     def __init__(self, tokenizer: Tokenizer, engine: Engine) -> None:
-        self.tokenizer, self.engine = tokenizer, engine
+        self.tokenizer = tokenizer
+        self.engine = engine
         self._warned = False
 
     def check_coverage(self, ids: NDArray[np.integer], what: str) -> None:
@@ -136,7 +137,8 @@ class LineScorer:
             count += sum(len(each.tokens) for each in held[-1][1])
             if count >= BATCH_TOKENS:
                 yield held
-                held, count = [], 0
+                held = []
+                count = 0
         if held:
             yield held
 
@@ -170,7 +172,8 @@ class Result(NamedTuple):
 
     def fields(self, beside: Iterable[str] = ()) -> dict[str, Any]:
         """The record's and the scores. One of the record's whose name is taken has input_ put before that."""
-        taken, kept = {*self.scores, *beside}, {}
+        taken = {*self.scores, *beside}
+        kept = {}
         for name, value in self.item.fields.items():
             new = name
             while new in taken or new in kept or (new != name and new in self.item.fields):
@@ -295,20 +298,18 @@ def word_rows(line: ScoredLine, tokenizer: Tokenizer) -> Iterator[str]:
     token's surprisal is the news that the word has ended, and it is moved there (Pimentel and Meister 2024).
     """
     assert line.predictions is not None
-    (entropies, endings), owners = line.predictions.T, word_of_each_token(tokenizer, line.read_as)
-    rows, (owned, firsts) = (
-        sum(1 for _ in words_of(line.read_as)) + 1,
-        np.unique(owners, return_index=True),
-    )
-    nats, entropy = np.bincount(owners, -line.log_probs, rows), np.zeros(rows)
+    (entropies, endings) = line.predictions.T
+    owners = word_of_each_token(tokenizer, line.read_as)
+    rows = sum(1 for _ in words_of(line.read_as)) + 1
+    (owned, firsts) = np.unique(owners, return_index=True)
+    nats = np.bincount(owners, -line.log_probs, rows)
+    entropy = np.zeros(rows)
     later = firsts[1:]
     ends = later[tokenizer.ends_a_word[line.ids[later]] & (line.ids[later - 1] != tokenizer.eos)]
     news = -np.maximum(np.log(np.clip(endings[ends], 1e-38, 1)), line.log_probs[ends])
     nats += np.bincount(owners[ends - 1], news, rows) - np.bincount(owners[ends], news, rows)
-    surprisals, unknown = (
-        np.maximum(nats, 0) / math.log(2),
-        np.bincount(owners, line.unknown, rows) > 0,
-    )
+    surprisals = np.maximum(nats, 0) / math.log(2)
+    unknown = np.bincount(owners, line.unknown, rows) > 0
     entropy[owned] = entropies[firsts] / math.log(2)
     for i, word in enumerate(itertools.chain(words_of(line.read_as), "\n")):
         cell = EOS if word == "\n" else _cell(word)
@@ -318,7 +319,8 @@ def word_rows(line: ScoredLine, tokenizer: Tokenizer) -> Iterator[str]:
 def as_table(results: Iterable[Result], tokenizer: Tokenizer) -> Iterator[str]:
     """Records need not all have the same fields, so all are read before the header is written."""
     results = iter(results)
-    first, names = list(itertools.islice(results, 1)), []
+    first = list(itertools.islice(results, 1))
+    names = []
     if first and first[0].item.is_a_record:
         first += results
         names = list(dict.fromkeys(name for result in first for name in result.fields(COLUMNS)))

@@ -35,7 +35,8 @@ class WindowPass:
 
     def __init__(self, spec: ModelSpec, plan: Plan, trained: Sequence[str]) -> None:
         self.network = Network.shared(spec, plan.recurrence, plan.dtype)
-        self.head_pass, self.trained = plan.head_pass, trained
+        self.head_pass = plan.head_pass
+        self.trained = trained
         self._not_of_the_input = [name for name in trained if name not in input_names(spec)]
 
     def __call__(
@@ -48,7 +49,8 @@ class WindowPass:
         token_weight: Tensor,
         sink: GradientSink | None = None,
     ) -> Pass:
-        watched, shape = only(params, self.trained), part.targets.shape
+        watched = only(params, self.trained)
+        shape = part.targets.shape
         boundary = sink.boundary if sink else no_boundary
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(watched)

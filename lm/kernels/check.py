@@ -113,11 +113,13 @@ def difference_from_step(recurrence: Recurrence, cell: Cell, trial: Trial) -> fl
 
 def is_a_softmax(spec: ModelSpec) -> bool:
     """Whether the head's `log_probs` are what the softmax's kernels compute."""
-    tail, drawn = len(spec.layout.tail), _drawing()
+    tail = len(spec.layout.tail)
+    drawn = _drawing()
     if not isinstance(spec.head, FullSoftmax) or spec.head.params(WIDTH):
         return False
     hidden = drawn(ROWS, WIDTH) * np.geomspace(1, LARGE, ROWS, dtype=np.float32)[:, None]
-    p, parts = Params({}), []
+    p = Params({})
+    parts = []
     with tf.device("/CPU:0"):
         for cluster in spec.layout.clusters:
             classes = UNITS + (0 if cluster.number else tail)
@@ -173,7 +175,8 @@ def _weights(params: Iterable[Param]) -> Params:
 
 def _of_the_cell(_config: Config, spec: ModelSpec) -> list[Tensor]:
     check_step(spec, with_mask=False)
-    results, width = list[Tensor](), spec.settings.embedding_size
+    results = list[Tensor]()
+    width = spec.settings.embedding_size
     for layer in spec.layers:
         state = tuple(_rows(f"state {i}", size) for i, (_, size) in enumerate(layer.state_sizes))
         results += spec.cell.step(_weights(layer.params), _rows("input", width), state)
@@ -198,7 +201,8 @@ def _of_the_head(_config: Config, spec: ModelSpec) -> list[Tensor]:
 
 def _of_the_rule(config: Config, _spec: ModelSpec) -> list[Tensor]:
     """Only its moments are stored. Its direction may change, as the learning rate may."""
-    rule, param = OPTIMIZER.of(config.optimizer), matrix(PROJECTION, len(SCALES), 16)
+    rule = OPTIMIZER.of(config.optimizer)
+    param = matrix(PROJECTION, len(SCALES), 16)
     moments = {name: tf.abs(_rows(name, 16)) for name in rule.moment_names(param)}
     update = Update(param, _rows("weight", 16), _rows("gradient", 16), moments, tf.constant(3.0))
     new = rule.next_moments(update)

@@ -69,10 +69,12 @@ def _forward(inputs: _Inputs, transposed: Tensor, bias: Tensor, state: LayerStat
     def step(state: LayerState, now: _Inputs) -> tuple[LayerState, list[Tensor]]:
         h, c = state
         if now.x_product is not None:
-            z, kept_u = transposed @ _kept(h, now.keep) + now.x_product, []
+            z = transposed @ _kept(h, now.keep) + now.x_product
+            kept_u = []
         else:
             u = tf.concat([now.x, _kept(h, now.keep)], 0)
-            z, kept_u = transposed @ u, [u]
+            z = transposed @ u
+            kept_u = [u]
         z += tf.cast(bias, dtype)[:, None]
         h, new_c = _gates(z, c, now)
         h = tf.cast(h, dtype)
@@ -88,10 +90,12 @@ def _forward(inputs: _Inputs, transposed: Tensor, bias: Tensor, state: LayerStat
 def _backward(masks: _Inputs, matrix: Tensor, zs: Tensor, cs: Tensor, dys: Tensor) -> Any:
     """Walk back through the window. Gives the gradients for each z, each x if u holds it, and the
     bias. Only the gates are computed again."""
-    dtype, width = matrix.dtype, matrix.shape[0] - cs.shape[1]
+    dtype = matrix.dtype
+    width = matrix.shape[0] - cs.shape[1]
 
     def step(carry: tuple[Tensor, Tensor], now: tuple[_Inputs, Tensor, Tensor, Tensor]) -> Any:
-        (dh, dc), (masks, z, c, dy) = carry, now
+        (dh, dc) = carry
+        (masks, z, c, dy) = now
         with tf.GradientTape() as tape:
             tape.watch([z, c])
             state = _gates(z, c, masks)
@@ -124,7 +128,8 @@ class FusedLSTM:
         if small:
             matrix = tf.concat([p["kernel"], p["recurrent"]], 0)
         else:
-            x, matrix = dense(x, p["kernel"]), p["recurrent"]
+            x = dense(x, p["kernel"])
+            matrix = p["recurrent"]
 
         @tf.custom_gradient
         def recur(x: Tensor, matrix: Tensor, bias: Tensor) -> Any:
@@ -159,7 +164,8 @@ class InHalves:
     ) -> tuple[Activations, LayerState]:
         if x.shape[1] % (2 * self.multiple):
             return self.recurrence(layer, p, x, state, masks)
-        half, results = x.shape[1] // 2, []
+        half = x.shape[1] // 2
+        results = []
         for rows, own_x in zip((slice(half), slice(half, None)), tf.split(x, 2, 1), strict=True):
             own_masks = Masks(
                 masks.lines and masks.lines._replace(keep=masks.lines.keep[:, rows]),

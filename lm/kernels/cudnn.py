@@ -32,10 +32,8 @@ def _lstm(p: Params) -> list[Tensor]:
 
 def _projected_lstm(p: Params) -> list[Tensor]:
     """See `Cudnn._with_projection`."""
-    kernel, recurrent = (
-        tf.concat([p["kernel"], p["recurrent"]], 0),
-        p["projection"] @ p["recurrent"],
-    )
+    kernel = tf.concat([p["kernel"], p["recurrent"]], 0)
+    recurrent = p["projection"] @ p["recurrent"]
     return _lstm(Params({"kernel": kernel, "recurrent": recurrent, "bias": p["bias"]}))
 
 
@@ -70,7 +68,8 @@ def precision(dtype: tf.DType) -> tf.DType:
 
 class Cudnn:
     def __init__(self, packing: Packing, for_gradient: bool) -> None:
-        self.packing, self.for_gradient = packing, for_gradient
+        self.packing = packing
+        self.for_gradient = for_gradient
         self._pack, self._project = jit_remat(self._packed), jit_remat(dense)
 
     def _packed(self, p: Params, dtype: tf.DType) -> Tensor:
@@ -81,7 +80,8 @@ class Cudnn:
         self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
     ) -> tuple[Activations, LayerState]:
         assert masks.candidate is None
-        dtype, x = x.dtype, tf.cast(x, precision(x.dtype))
+        dtype = x.dtype
+        x = tf.cast(x, precision(x.dtype))
         packed = self._pack(p, x.dtype)
         if self.packing.projection:
             y, state = self._with_projection(
@@ -122,7 +122,8 @@ class Cudnn:
         self, x: Activations, packed: Tensor, state: LayerState, lines: Lines[Tensor]
     ) -> tuple[Activations, LayerState]:
         """cuDNN cannot reset the state within a row, so each line becomes a row of its own."""
-        (time, rows, width), count = x.shape, tf.size(lines.lengths)
+        (time, rows, width) = x.shape
+        count = tf.size(lines.lengths)
         # A cast would take the shape to the GPU and back, or the CPU into a loop over microbatches.
         shape = tf.shape(tf.zeros([time, count, width], x.dtype), lines.places.dtype)
         zeros_below = [[0, count - rows], [0, 0]]

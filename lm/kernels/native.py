@@ -55,7 +55,9 @@ class NativeLSTM:
     def __call__(
         self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
     ) -> tuple[Activations, LayerState]:
-        (time, rows, _), none, dtype = x.shape, tf.zeros([0]), x.dtype
+        (time, rows, _) = x.shape
+        none = tf.zeros([0])
+        dtype = x.dtype
         keep = f32(masks.lines.keep) if masks.lines else none
         fixed = [*state, keep, none if masks.candidate is None else masks.candidate]
         work = rows * 4 * layer.units**2
@@ -94,7 +96,9 @@ class NativeSoftmax:
         negatives: Tensor,
         log_q: Tensor,
     ) -> HeadResult:
-        hidden, table, bias = tokens.hidden, params[cluster.table], bias_of(params, cluster)
+        hidden = tokens.hidden
+        table = params[cluster.table]
+        bias = bias_of(params, cluster)
         targets, negatives = tf.cast(tokens.targets, tf.int32), tf.cast(negatives, tf.int32)
         work = 64 * (negatives.shape[0] or table.shape[0]) * table.shape[1]
         inputs = f32(hidden), table, bias, targets, tokens.weights, negatives, log_q

@@ -133,7 +133,8 @@ def _on_a_gpu(
     if setting := _keeps_cudnn_off(config, spec.cell, trial.with_mask):
         summary += f"; {setting} keeps cuDNN off"
     elif packing := packing_for(spec.cell):
-        fast, precision = cudnn.Cudnn(packing, trial.with_gradients), cudnn.precision(dtype)
+        fast = cudnn.Cudnn(packing, trial.with_gradients)
+        precision = cudnn.precision(dtype)
         limits = {precision: check.IN_16_BITS} | {tf.float32: CUDNN_IN_FLOAT32}
         found = {
             x: _cudnn_difference(fast, spec.cell, device, trial._replace(dtype=x)) for x in limits
@@ -165,7 +166,9 @@ def _cudnn_difference(fast: Recurrence, cell: Cell, device: str, trial: check.Tr
 def _on_a_cpu(
     config: Config, spec: ModelSpec, purpose: Purpose, trial: check.Trial, dtype: tf.DType
 ) -> Plan:
-    cell, notes, library = spec.cell, [], None
+    cell = spec.cell
+    notes = []
+    library = None
     if dtype == tf.bfloat16 and not has_fast_bfloat16():
         notes.append(LACKS_BFLOAT16)
     if purpose == "train" and dtype != tf.float16 and config.use_cpp_kernels:
@@ -186,7 +189,8 @@ def _on_a_cpu(
         if not difference < check.IN_FLOAT32:
             _gives_way("The LSTM's fast kernel", cell, difference)
         elif library:
-            recurrence, summary = checked, f"C++ for {library.variant.name}"
+            recurrence = checked
+            summary = f"C++ for {library.variant.name}"
         else:
             recurrence = InHalves(FusedLSTM(_is_small), CPU_TILE)
     setting = _keeps_cudnn_off(config, cell, trial.with_mask)

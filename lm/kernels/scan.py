@@ -79,7 +79,8 @@ class _Products:
 
     def try_on(self, cell: Cell, layer: Layer, width: int, with_mask: bool) -> None:
         """Trace one step, and raise if it does not work this way."""
-        shapes, used = {x.name: x.shape for x in layer.params}, []
+        shapes = {x.name: x.shape for x in layer.params}
+        used = []
 
         def product(name: str, operand: Tensor) -> Tensor:
             used.append(name)
@@ -126,7 +127,8 @@ def check_step(spec: ModelSpec, with_mask: bool) -> None:
 
 class Scan:
     def __init__(self, cell: Cell, matrix_on_the_left: bool) -> None:
-        self.cell, self.matrix_on_the_left = cell, matrix_on_the_left
+        self.cell = cell
+        self.matrix_on_the_left = matrix_on_the_left
         self.forward, self.backward = compiled(self._forward), compiled(self._backward)
 
     def _times(self, operand: Tensor, transposed: Tensor) -> Tensor:
@@ -165,7 +167,8 @@ class Scan:
         inputs, states, _, _ = saved
 
         def step(carry: tuple[LayerState, Params], saved_now: Any) -> Any:
-            (d_state, d_vectors), (now, before, joined, dy) = carry, saved_now
+            (d_state, d_vectors) = carry
+            (now, before, joined, dy) = saved_now
             products = _parted(joined, matrices, axis=1)
             operands: dict[str, Tensor] = {}
 
@@ -210,10 +213,8 @@ class Scan:
 
         @tf.custom_gradient
         def recur(x: Tensor, matrices: Params, vectors: Params) -> Any:
-            inputs, transposed = (
-                _Inputs(x, keep, masks.candidate),
-                map_leaves(tf.transpose, matrices),
-            )
+            inputs = _Inputs(x, keep, masks.candidate)
+            transposed = map_leaves(tf.transpose, matrices)
             last, (y, states, products) = self.forward(
                 way, *map_leaves(tf.stop_gradient, (inputs, transposed, vectors, state))
             )

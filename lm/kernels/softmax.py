@@ -157,11 +157,9 @@ class ByAutodiff:
     def _losses_and_gradients(
         self, params: Params, tokens: Tokens, negatives: Negatives | None
     ) -> HeadResult:
-        dtype, size, weights = (
-            tokens.hidden.dtype,
-            self.spec.layout.vocab_size,
-            list(params.values()),
-        )
+        dtype = tokens.hidden.dtype
+        size = self.spec.layout.vocab_size
+        weights = list(params.values())
 
         def chunk(some: Tokens) -> tuple[list[Tensor], list[Tensor]]:
             with tf.GradientTape() as tape:
@@ -215,7 +213,8 @@ class InTensorFlow:
 def _full(kernel: InTensorFlow, cluster: Cluster, params: Params, tokens: Tokens) -> HeadResult:
     """The targets index the cluster's table."""
     dtype = tokens.hidden.dtype
-    table, bias = tf.cast(params[cluster.table], dtype), bias_of(params, cluster)
+    table = tf.cast(params[cluster.table], dtype)
+    bias = bias_of(params, cluster)
 
     def chunk(some: Tokens) -> tuple[list[Tensor], list[Tensor]]:
         products = tf.matmul(some.hidden, table, transpose_b=True)
@@ -254,9 +253,11 @@ def _sampled(
     log_q: Tensor,
 ) -> HeadResult:
     """`params` hold the touched words alone, which the targets and `negatives` `[K]` index."""
-    hidden, dtype = tokens.hidden, tokens.hidden.dtype
+    hidden = tokens.hidden
+    dtype = tokens.hidden.dtype
     targets, negatives = tf.cast(tokens.targets, tf.int32), tf.cast(negatives, tf.int32)
-    vectors, biases = params[cluster.table], bias_of(params, cluster)
+    vectors = params[cluster.table]
+    biases = bias_of(params, cluster)
     table = tf.cast(tf.gather(vectors, negatives), dtype)
     bias = tf.gather(biases, negatives) - log_q
     target_vectors = tf.gather(vectors, targets)
@@ -405,7 +406,8 @@ class ExactLogProbs(Protocol):
 def _turns(
     cluster: int, most: int, tokens: NDArray[np.int64], targets: NDArray[np.int64]
 ) -> list[Turn]:
-    turns, start = [], 0
+    turns = []
+    start = 0
     while (left := len(targets) - start) > 0:
         size = most if left >= most else FEW_TOKENS
         some = np.minimum(np.arange(start, start + size), len(targets) - 1)

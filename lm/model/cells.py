@@ -152,7 +152,8 @@ class Mogrifier(LSTM):
     """Rank of each round's matrix"""
 
     def params(self, width: int, units: int) -> list[Param]:
-        params, outputs = super().params(width, units), self.state_sizes(units)["h"]
+        params = super().params(width, units)
+        outputs = self.state_sizes(units)["h"]
         for turn in range(self.mogrifier_rounds):
             source, target = (width, outputs) if turn % 2 else (outputs, width)
             params.append(matrix(f"down_{turn}", source, self.mogrifier_rank))
@@ -164,7 +165,8 @@ class Mogrifier(LSTM):
     ) -> LayerState:
         h, c = state
         for turn in range(self.mogrifier_rounds):
-            down, up = p[f"down_{turn}"], p[f"up_{turn}"]
+            down = p[f"down_{turn}"]
+            up = p[f"up_{turn}"]
             if turn % 2:
                 h *= 2 * tf.sigmoid(x @ down @ up)
             else:

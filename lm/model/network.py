@@ -121,7 +121,9 @@ class Network:
         dtype: tf.DType,
         jit: Callable[[Any], Any] = jit_remat,
     ) -> None:
-        self.spec, self.recurrence, self.dtype = spec, recurrence, dtype
+        self.spec = spec
+        self.recurrence = recurrence
+        self.dtype = dtype
         self._embed, self._top = jit(self._embedded), jit(_above_the_layers)
 
     @staticmethod

@@ -203,8 +203,11 @@ def first_difference(
 
 
 def model_spec(model: Model, vocab_size: int) -> ModelSpec:
-    cell, head = CELL.of(model), HEAD.of(model)
-    params, layers, width = [], [], model.embedding_size
+    cell = CELL.of(model)
+    head = HEAD.of(model)
+    params = []
+    layers = []
+    width = model.embedding_size
     if not model.tied:
         params.append(Param(INPUT_TABLE, (vocab_size, width), "table", Uniform(model.init_scale)))
     for number, units in enumerate(model.layers):

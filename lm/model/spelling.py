@@ -29,7 +29,8 @@ class SpellingVectors:
     """In its methods, `words` are the ids of the table's entries, or None if it has them all."""
 
     def __init__(self, spec: ModelSpec, words: Sequence[str], counts: NDArray[np.int64]) -> None:
-        self.table, self._size = spec.layout.clusters[0].table, spec.settings.spelling_vectors
+        self.table = spec.layout.clusters[0].table
+        self._size = spec.settings.spelling_vectors
         self._spelling = spelling_of(words, counts, self._size)
         self._sums, self.gradient = compiled(self._added), compiled(self._from_the_table)
 
@@ -64,7 +65,8 @@ def _shape(word: str) -> str:
 
 
 def _traits(word: str, count: int) -> list[tuple[object, ...]]:
-    lower, shape = word.lower(), _shape(word)
+    lower = word.lower()
+    shape = _shape(word)
     return [
         ("frequency", shape, (count + 1).bit_length()),
         ("last 2", shape, lower[-2:]),

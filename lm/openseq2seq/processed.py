@@ -27,7 +27,8 @@ def is_old(folder: str | Path | None) -> bool:
 
 def read_vocabulary(folder: Path) -> list[str]:
     """`<unk>` may be listed twice. Our tokenizer then uses the later id, as OpenSeq2Seq does."""
-    path, words = folder / "vocab.txt", []
+    path = folder / "vocab.txt"
+    words = []
     with path.open("rb") as stream:
         for number, line in enumerate(
             reading.in_lines(reading.decoded(stream, str(path), "utf-8")), 1

@@ -77,7 +77,8 @@ def _encoder(encoder: Params) -> Settings:
             keep *= encoder.get(f"{name}_keep_prob", 1.0)
         return round(1 - keep, 12)
 
-    layers, embedding = encoder["encoder_layers"], encoder["emb_size"]
+    layers = encoder["encoder_layers"]
+    embedding = encoder["emb_size"]
     found: Settings = {"dropout.table": rate("encoder_emb")}
     found["model.softmax"] = "sampled" if encoder.get("num_sampled") else "full"
     if encoder.get("initializer"):
@@ -150,7 +151,8 @@ def _schedule(params: Params) -> Settings:
 
 def _frozen(pattern: str, found: Settings, tied: bool) -> str | None:
     """Our variables whose old names match. One of ours can hold several of theirs."""
-    layers, cell = len(found["model.layers"]), found["model.cell"]
+    layers = len(found["model.layers"])
+    cell = found["model.cell"]
     frozen = []
     for name, old_names in variables.old_names(layers, cell, tied).items():
         matches = [bool(re.match(pattern, old)) for old in old_names]

@@ -72,7 +72,8 @@ class Falling(Held):
 
 class Cosine(Falling):
     def rate(self, now: Now) -> float:
-        floor, done = self.floor(now), min(1.0, self.elapsed(now))
+        floor = self.floor(now)
+        done = min(1.0, self.elapsed(now))
         return floor + (now.peak - floor) * (1 + math.cos(math.pi * done)) / 2
 
 
@@ -81,7 +82,8 @@ class Polynomial(Falling):
     """The polynomial's power; 1 is linear"""
 
     def rate(self, now: Now) -> float:
-        floor, done = self.floor(now), min(1.0, self.elapsed(now))
+        floor = self.floor(now)
+        done = min(1.0, self.elapsed(now))
         return float(floor + (now.peak - floor) * (1 - done) ** self.power)
 
 

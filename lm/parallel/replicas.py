@@ -135,10 +135,12 @@ class Replicas:
 
         Fusing here, and not by a backend's timing, fixes the order of additions.
         """
-        sums, number = list(tensors), previous.number + 1 if previous else 0
+        sums = list(tensors)
+        number = previous.number + 1 if previous else 0
         if self.count == 1:
             return Sum(sums, number, None)
-        earlier, queued = previous.tensors if previous else [], self._zero.read_value()
+        earlier = previous.tensors if previous else []
+        queued = self._zero.read_value()
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             fused = {i: tensor for i, tensor in enumerate(tensors) if tensor.dtype == dtype}
             flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in fused.values()], 0)

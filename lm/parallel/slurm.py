@@ -29,7 +29,8 @@ def _own_address_toward(host: str) -> str:
 
 
 def interface_toward(host: str) -> str:
-    address, interfaces = _own_address_toward(host), psutil.net_if_addrs().items()
+    address = _own_address_toward(host)
+    interfaces = psutil.net_if_addrs().items()
     return next(name for name, found in interfaces if any(a.address == address for a in found))
 
 

@@ -114,7 +114,8 @@ def by_step(names: Iterable[str]) -> dict[int, str]:
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.best = folder, folder / "best.npz"
+        self.folder = folder
+        self.best = folder / "best.npz"
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
         self.after_write: Callable[[], None] = lambda: None

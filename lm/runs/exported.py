@@ -166,7 +166,8 @@ class ExportFolder:
 
     def __init__(self, path: Path, origin: str | None = None) -> None:
         """`origin` is the archive or URL of which `path` is the cached copy."""
-        self.path, self.origin = path, origin
+        self.path = path
+        self.origin = origin
         self._version, self._manifest = read_versioned(path / MANIFEST, FORMAT)
         if "step" not in self._manifest or not seal_holds(self._manifest):
             raise self._damaged(MANIFEST)
@@ -194,7 +195,8 @@ class ExportFolder:
         return Damaged(f"{place} is missing or damaged. Copy it again, or export again.")
 
     def checked(self, name: str) -> Path:
-        path, expected = self.path / name, self.checksums.get(name)
+        path = self.path / name
+        expected = self.checksums.get(name)
         if expected and not (path.is_file() and sha256(path) == expected):
             raise self._damaged(name)
         return path

@@ -35,7 +35,8 @@ class Remote:
         """`beat` is called whenever a transfer gets on. Not every file system's `put_file` reports
         that, and it takes a path, which a newer checkpoint may replace during the copy."""
         self.filesystem, root = file_system(url)
-        self.root, self._beat = root.rstrip("/"), beat
+        self.root = root.rstrip("/")
+        self._beat = beat
         generic = type(self.filesystem).mv is fsspec.AbstractFileSystem.mv
         self._has_folders = not (generic or self.filesystem.async_impl)
         """Otherwise it is a store of objects, which cannot rename, and whose `mv` globs its source."""
@@ -151,9 +152,13 @@ def stored_config(url: str) -> Config | None:
 class Mirror:
     def __init__(self, url: str, run: RunFolder, beat: Callable[[], None]) -> None:
         """`beat` is called while this process waits for the store."""
-        self.url, self.run, self.id = url, run, uuid.uuid4().hex
-        self._beat, self._last_sign = beat, time.monotonic()
-        self._is_ours, self._sent = False, dict[str, object]()
+        self.url = url
+        self.run = run
+        self.id = uuid.uuid4().hex
+        self._beat = beat
+        self._last_sign = time.monotonic()
+        self._is_ours = False
+        self._sent = dict[str, object]()
         self.failure: str | None = None
         """Of the last copy."""
         self._wanted, self._ending = threading.Event(), threading.Event()
@@ -204,7 +209,8 @@ class Mirror:
     ) -> None:
         """Before the run folder is read: fetch what the mirror has that is newer. `remembered` is the
         progress of a state that an elastic job has in memory."""
-        run, url = self.run, self.url
+        run = self.run
+        url = self.url
         if (
             "://" not in url.removeprefix("file://")
             and run.path.resolve() == Path(url.removeprefix("file://")).resolve()
@@ -239,7 +245,8 @@ class Mirror:
                 f"The mirror {url} already holds another run. {resume}{'c' if resume else 'C'}hoose "
                 "another --mirror."
             )
-        self._is_ours, self.id = held.has_a_model, (held.has_a_model and held.owner) or self.id
+        self._is_ours = held.has_a_model
+        self.id = (held.has_a_model and held.owner) or self.id
         newest = max(run.checkpoints.steps(), default=-1)
         newer = [name for step, name in held.steps.items() if step > newest]
         if newer or (held.has_best and not run.checkpoints.any()):
@@ -249,7 +256,8 @@ class Mirror:
 
     def _fetch(self, checkpoints: list[str]) -> None:
         """The step checkpoints come last, so a fetch that is cut off is done again."""
-        remote, home = self._connect(), self.run.path
+        remote = self._connect()
+        home = self.run.path
         remote.get(MANIFEST, home / MANIFEST)
         with atomic_folder(home / "corpus") as folder:
             for name in remote.names("corpus"):
@@ -264,13 +272,16 @@ class Mirror:
         """What has changed, with the newest checkpoint last."""
         if not (steps := self.run.checkpoints.steps()):
             return
-        home, held, remote = self.run.path, self._holding(), self._connect()
+        home = self.run.path
+        held = self._holding()
+        remote = self._connect()
         if held.is_someones and held.owner != self.id and not self._is_ours:
             raise UserError(f"it holds {'another run' if held.has_a_model else 'other files'}")
         if held.owner != self.id:
             self._sent.clear()
             remote.put(OWNER, io.BytesIO(json.dumps({"format": FORMAT, "id": self.id}).encode()))
-        self._is_ours, (step, newest) = False, next(iter(steps.items()))
+        self._is_ours = False
+        (step, newest) = next(iter(steps.items()))
         for path in [*(home / "corpus").iterdir(), home / MANIFEST, home / METRICS, home / BEST]:
             if path.exists():
                 self._send_file(remote, path)
@@ -279,7 +290,8 @@ class Mirror:
             remote.remove(f"checkpoints/{name}")
 
     def _send_file(self, remote: Remote, path: Path) -> None:
-        name, facts = path.relative_to(self.run.path).as_posix(), path.stat()
+        name = path.relative_to(self.run.path).as_posix()
+        facts = path.stat()
         if self._sent.get(name) != (stamp := (facts.st_mtime_ns, facts.st_size)):
             with path.open("rb") as source:
                 remote.put(name, source)

@@ -58,7 +58,8 @@ def chart(lines: dict[str, Series], log: bool = False) -> Chart | None:
     steps, values = zip(*(point for points in lines.values() for point in points), strict=True)
     last = max(1, *steps)
     margin = (max(values) - min(values)) * 0.05 or abs(values[0]) * 0.1 or 1
-    low, high = min(values) - margin, max(values) + margin
+    low = min(values) - margin
+    high = max(values) + margin
 
     def x(step: float) -> str:
         return f"{LEFT + step / last * (WIDTH - LEFT - RIGHT):.1f}"

@@ -99,7 +99,8 @@ def _better(
 ) -> dict[str, Any]:
     """The validation of the one with the lower loss."""
     replicas = replicas or Replicas(devices.for_local_rank(config, 0, 1))
-    task, alone = task_of(config), Replicas(replicas.devices[:1])
+    task = task_of(config)
+    alone = Replicas(replicas.devices[:1])
     alone.watchdog = replicas.watchdog
 
     def validated(saved: SavedModel) -> dict[str, Any]:

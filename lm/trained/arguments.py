@@ -123,7 +123,8 @@ def _items_of(rule: Rule, is_lazy: bool) -> Rule:
 
 
 def _rule(annotation: Any) -> Rule:
-    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
+    kind = get_origin(annotation) or annotation
+    inner = get_args(annotation)
     if annotation is ArrayLike:
         return Rule("an array of numbers", "arrays", _is_array)
     if kind in RULES:

@@ -39,7 +39,9 @@ class OpenModel(ABC, Generic[E]):
     """Advice for whoever took it for another task's model."""
 
     def __init__(self, config: Config, folder: ModelFolder) -> None:
-        self.config, self.folder, self._tokenizer = config, folder, folder.tokenizer
+        self.config = config
+        self.folder = folder
+        self._tokenizer = folder.tokenizer
         self._saved: Stored | None = None
         self.refusal: UserError | None = None
         """Why its weights may not run in TensorFlow. An export's ONNX model needs no trust."""

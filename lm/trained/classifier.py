@@ -62,7 +62,8 @@ class Classifier(OpenModel[ClassifierEngine]):
 
     def __init__(self, config: Config, folder: ModelFolder) -> None:
         super().__init__(config, folder)
-        self.classes, self._warned = tuple(folder.classes), False
+        self.classes = tuple(folder.classes)
+        self._warned = False
 
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> ClassEngine:
         from lm.inference.checkpoint_engine import ClassEngine
@@ -80,7 +81,8 @@ class Classifier(OpenModel[ClassifierEngine]):
     @checked
     def classify_stream(self, texts: Iterable[str]) -> Iterator[Prediction]:
         """`classify` for input of any length: results come in order, a batch at a time."""
-        tokenizer, numbered = self._tokenizer, enumerate(texts, 1)
+        tokenizer = self._tokenizer
+        numbered = enumerate(texts, 1)
         while some := list(itertools.islice(numbered, TEXTS_AT_ONCE)):
             plain = (text_value(text, "text", f"Item {number}") for number, text in some)
             ids = [encode_document(text, tokenizer) for text in plain]
@@ -116,7 +118,8 @@ class Classifier(OpenModel[ClassifierEngine]):
     @checked
     def evaluate(self, split: str = "valid", *, input: str | Path | None = None) -> dict[str, Any]:
         machine.require_tensorflow("A classifier's evaluations")
-        config, tokenizer = self.config, self._tokenizer
+        config = self.config
+        tokenizer = self._tokenizer
         from lm.tasks.classifier import labelled
         from lm.tasks.classifier.training import TextReader, accuracy
 

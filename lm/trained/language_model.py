@@ -160,7 +160,8 @@ class LanguageModel(OpenModel[Engine]):
     def _results(
         self, source: Any, config: Config, against: LanguageModel | None
     ) -> Iterator[Result]:
-        settings, is_table = config.score, config.score.format == "table"
+        settings = config.score
+        is_table = config.score.format == "table"
         batches = inputs.batches(source, config.encoding, settings.pair or [config.data.text_field])
         if settings.pair and (is_table or against):
             raise UserError(
@@ -231,7 +232,8 @@ class LanguageModel(OpenModel[Engine]):
         from lm.evaluation.tuning import Adaptation
 
         text = text_to_evaluate(run.corpus, config, split, input, blocks)
-        spec, method = model_spec(config.model, len(self._tokenizer)), None
+        spec = model_spec(config.model, len(self._tokenizer))
+        method = None
         with self._on_replicas(config, spec) as (replicas, params):
             evaluator = Evaluator(config, spec, self.eos_id, replicas)
             if config.eval.cache_size or config.eval.dynamic:
@@ -336,7 +338,8 @@ class LanguageModel(OpenModel[Engine]):
     @checked
     def score_lines(self, input: str | Path | None, against: LanguageModel | None) -> Iterator[str]:
         """What `--mode=score` prints."""
-        results, settings = self._results(input, self.config, against), self.config.score
+        results = self._results(input, self.config, against)
+        settings = self.config.score
         if settings.format == "table":
             return as_table(results, self._tokenizer)
         return with_accuracy(results) if settings.pair else as_json(results, settings.tokens)

@@ -40,11 +40,14 @@ class Learner:
     def __init__(
         self, config: Config, corpus: Corpus, replicas: Replicas, weights: HostParams | None = None
     ) -> None:
-        self.config, self.corpus, self.replicas = config, corpus, replicas
+        self.config = config
+        self.corpus = corpus
+        self.replicas = replicas
         self.task = task_of(config).training(corpus, replicas)
         self.spec = spec = self.task.spec
         self.pipeline = self.task.pipeline
-        self.sharding, self.steps_per_epoch = self.pipeline.sharding, self.pipeline.steps_per_epoch
+        self.sharding = self.pipeline.sharding
+        self.steps_per_epoch = self.pipeline.steps_per_epoch
         self.global_batch = self.sharding.global_batch
         self.total_steps = total_steps(config, self.steps_per_epoch)
         as_run = config.model_copy(update={"batch_size_per_gpu": self.sharding.microbatch_rows})
@@ -134,7 +137,8 @@ class Learner:
 
     def training_state(self, everywhere: bool = False) -> Arrays:
         """Every process must call this. The chief gets the whole state, with all rows' in order."""
-        first, arrays = self.variables[0], {}
+        first = self.variables[0]
+        arrays = {}
         for key in first.carried_keys:
             parts = [variables.by_key[key].numpy() for variables in self.variables]
             rows = np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
@@ -143,7 +147,8 @@ class Learner:
 
     def snapshot(self) -> Arrays:
         """The training state, and the model to use where that differs from the weights in it."""
-        arrays, state = self.training_state(), self.variables[0].state
+        arrays = self.training_state()
+        state = self.variables[0].state
         if self.replicas.is_chief and (state.average or state.lazy or self.spelling):
             arrays |= as_model(self.model_on_host())
         return arrays

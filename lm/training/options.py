@@ -53,7 +53,9 @@ class Stopper:
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else float("inf")
         self._signals: list[int] = []
-        self._steps, self._interval, self._voted = 0, 0.0, time.monotonic()
+        self._steps = 0
+        self._interval = 0.0
+        self._voted = time.monotonic()
 
     def _note(self, number: int, _frame: Any) -> None:
         if number == signal.SIGINT and number in self._signals:
@@ -99,5 +101,6 @@ class Stopper:
             votes + [x in self._signals for x in SIGNALS]
         )
         self._signals += [x for x, ranks in zip(SIGNALS, heard, strict=True) if ranks]
-        self._steps, self._voted = 0, now
+        self._steps = 0
+        self._voted = now
         return "signal" if any(heard) else "max_minutes" if late else REGROUP if regroup else None

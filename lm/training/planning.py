@@ -60,7 +60,8 @@ class Footprint:
     @cached_property
     def _copies(self) -> dict[str, int]:
         """Of each weight in the training state: itself, its moments and its average."""
-        copies, averages = dict.fromkeys(self._sizes, 1), self.config.averaging.kind != "none"
+        copies = dict.fromkeys(self._sizes, 1)
+        averages = self.config.averaging.kind != "none"
         for name in trained_names(self.config, self.spec):
             moments = OPTIMIZER.of(self.config.optimizer).moment_names(self.spec.in_training[name])
             copies[name] += len(moments) + averages
@@ -83,7 +84,8 @@ class Footprint:
 
     def step(self, rows: int) -> float:
         """Beyond the state, if a replica takes its rows so many at a time."""
-        spec, sharding = self.spec, self.sharding
+        spec = self.spec
+        sharding = self.sharding
         value = FLOAT if self.config.dtype == "float32" else 2
         touched = self.batch.sample.touched.shape[0] if self.batch.sample else 0
         gathered = {x: size_in_a_step(spec, x, touched) for x in spec.sparse}
@@ -94,9 +96,11 @@ class Footprint:
         return held + gradients * sums + max(update, self._passes(rows, value, gradients))
 
     def _passes(self, rows: int, value: int, gradients: int) -> float:
-        spec, parts = self.spec, self.batch.microbatches
+        spec = self.spec
+        parts = self.batch.microbatches
         tokens = rows * parts.inputs.shape[-2]
-        units, padded = [layer.units for layer in spec.layers], tokens
+        units = [layer.units for layer in spec.layers]
+        padded = tokens
         saved = (
             SAVED * value
             if spec.settings.cell == "lstm"
@@ -130,7 +134,8 @@ class Footprint:
     @property
     def validation(self) -> float:
         """Beyond the state."""
-        spec, rows = self.spec, self.validation_rows
+        spec = self.spec
+        rows = self.validation_rows
         layers = rows * LONG_WINDOW * BACKWARD_WORK * max(layer.units for layer in spec.layers)
         logits = MANY_TOKENS * min(
             GPU_WORDS_AT_ONCE, max((x.size for x in spec.softmaxes), default=0)
@@ -144,7 +149,8 @@ class Footprint:
 
     def on_disk(self, steps: int | None, validates: bool) -> int:
         """The checkpoints at their most: an old one goes only once a new one is whole."""
-        config, saves = self.config, 1
+        config = self.config
+        saves = 1
         if config.save_checkpoint_steps:
             saves = (
                 math.ceil(steps / config.save_checkpoint_steps)
@@ -155,7 +161,8 @@ class Footprint:
 
     def advice(self, capacity: int | None, validates: bool) -> str:
         """For a run that did not fit into `capacity` bytes, if that is known."""
-        config, rows = self.config, self.sharding.microbatch_rows
+        config = self.config
+        rows = self.sharding.microbatch_rows
         usable = 0.8 * capacity if capacity else math.inf
         if validates and self.state + self.validation > usable > self.state + self.step(rows):
             return f"Lower --eval_batch_size_per_gpu from {config.eval_batch_size_per_gpu}."
@@ -210,7 +217,8 @@ def step_seconds(learner: Learner, allowed: float) -> float:
 
 
 def validation_seconds(learner: Learner, tokens: int = TIMED_VALIDATION_TOKENS) -> float:
-    task, params = learner.task, learner.models()
+    task = learner.task
+    params = learner.models()
     task.validate(params, tokens)  # This one compiles.
     began = time.perf_counter()
     task.validate(params, tokens)
@@ -269,7 +277,8 @@ def set_length(learner: Learner, progress: Progress, validates: bool) -> Deadlin
 def correct_length(learner: Learner, progress: Progress, deadline: Deadline) -> None:
     """By the speed of the steps so far, which a moment's load disturbs less than the first timing. It
     stays as it is if the schedule would have given those steps other rates."""
-    config, done = learner.config, progress.step
+    config = learner.config
+    done = progress.step
     step = learner.replicas.from_chief(lambda: progress.seconds / done)
     steps_a_minute = deadline.steps(learner, done, step, step) / (config.train_minutes or 1)
     lengths = learner.total_steps, _length(learner, steps_a_minute)
@@ -298,10 +307,8 @@ class Speed(NamedTuple):
 
 
 def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) -> Speed:
-    spec, sharding = (
-        task_of(config).spec(len(corpus.counts), corpus.classes),
-        Sharding.of(config, replicas.count),
-    )
+    spec = task_of(config).spec(len(corpus.counts), corpus.classes)
+    sharding = Sharding.of(config, replicas.count)
     flops = devices.flops_to_time(replicas.devices[0])
     tokens = flops / spec.flops_per_token(corpus.counts)
     if sharding.global_batch * config.bptt > tokens:
@@ -343,7 +350,9 @@ def footprint_of(config: Config, task: Training) -> Footprint:
 def forecast(config: Config, corpus: Corpus, validates: bool) -> dict[str, Any]:
     count, speed = _speed(config, corpus, validates)
     task = task_of(config).training(corpus, Replicas(["/CPU:0"], processes=count))
-    spec, pipeline, footprint = task.spec, task.pipeline, footprint_of(config, task)
+    spec = task.spec
+    pipeline = task.pipeline
+    footprint = footprint_of(config, task)
     tokens_a_step = pipeline.sharding.global_batch * pipeline.tokens_a_row
     steps: int | None = total_steps(config, pipeline.steps_per_epoch)
     if config.train_minutes:

@@ -52,10 +52,13 @@ class Meter:
     def _restart(self) -> None:
         self._started = time.perf_counter()
         self._waited = 0.0
-        self._steps, self._tokens, self._bytes = 0, 0.0, 0
+        self._steps = 0
+        self._tokens = 0.0
+        self._bytes = 0
 
     def count(self, given: StepInput) -> None:
-        learner, pipeline = self.learner, self.learner.pipeline
+        learner = self.learner
+        pipeline = self.learner.pipeline
         self._waited += given.data_wait
         self._steps += 1
         tokens_a_row = pipeline.share_of_tokens(given.shape) * pipeline.tokens_a_row
@@ -86,7 +89,9 @@ class Meter:
 
 
 def announce(learner: Learner, mode: str) -> None:
-    config, replicas, model = learner.config, learner.replicas, learner.config.model
+    config = learner.config
+    replicas = learner.replicas
+    model = learner.config.model
     backend = f"{replicas.count} ({replicas.name})"
     if replicas.processes > 1 or config.use_horovod:
         backend += (
@@ -98,7 +103,8 @@ def announce(learner: Learner, mode: str) -> None:
     )
     if config.scales_loss:
         precision += f", loss scaling {config.loss_scaling}"
-    spec, layers = learner.spec, "-".join(map(str, model.layers))
+    spec = learner.spec
+    layers = "-".join(map(str, model.layers))
     if (outputs := spec.layers[0].state_sizes[0][1]) != model.layers[0]:
         layers += f" projected to {outputs}"
     notes = [spec.layout.note, learner.plan.note]

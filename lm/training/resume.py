@@ -58,7 +58,9 @@ class ElasticState:
 
 class Best:
     def __init__(self, learner: Learner, checkpoints: Checkpoints, kept: ElasticState) -> None:
-        self.learner, self.checkpoints, self._kept = learner, checkpoints, kept
+        self.learner = learner
+        self.checkpoints = checkpoints
+        self._kept = kept
         self.validation: dict[str, Any] = {}
         """Its step and its result, under this job's settings."""
         self._settings = task_of(learner.config).validation_settings()
@@ -74,7 +76,8 @@ class Best:
     def take_over(self) -> None:
         """Set the bar from the file itself. It may be newer than the checkpoint that the run goes on
         from, or have been measured in another way."""
-        replicas, weights = self.learner.replicas, Arrays()
+        replicas = self.learner.replicas
+        weights = Arrays()
 
         def read() -> tuple[int, dict[str, Any]] | None:
             if not (found := self.checkpoints.read_best()):
@@ -157,7 +160,8 @@ def _read(
     options: Options,
     kept: ElasticState,
 ) -> tuple[ResumeState, Arrays]:
-    newest, size = kept.checkpoint, config.global_batch_size
+    newest = kept.checkpoint
+    size = config.global_batch_size
     continues = run.continues(options.continue_learning, options.check_empty)
     changes = run.check_unchanged(config, corpus) if continues else {}
     if continues:

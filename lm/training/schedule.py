@@ -15,7 +15,8 @@ from lm.util.errors import UserError
 
 def validation_steps(config: Config, steps_per_epoch: int, last: int) -> Iterator[int]:
     """Those that are scheduled, up to `last`."""
-    interval, step = config.eval_steps or steps_per_epoch, 0
+    interval = config.eval_steps or steps_per_epoch
+    step = 0
     while (
         step := step + interval * max(1, math.ceil(config.eval_growth * step / interval))
     ) <= last:
@@ -74,7 +75,8 @@ class Progress:
             self.averaging = True
             say("Validation has stopped improving: averaging begins.")
         self.history.append(loss if math.isfinite(loss) else math.inf)
-        since_best, schedule = self._since_best(config), config.schedule
+        since_best = self._since_best(config)
+        schedule = config.schedule
         if schedule.plateau_patience and since_best and since_best % schedule.plateau_patience == 0:
             self.rate_factor *= schedule.plateau_factor
             say(
@@ -88,7 +90,8 @@ class Progress:
         return patience is not None and self._since_best(config) >= patience
 
     def _since_best(self, config: Config) -> int:
-        best, since = math.inf, -1
+        best = math.inf
+        since = -1
         for loss in self.history:
             best, since = (loss, 0) if loss < best - config.schedule.min_gain else (best, since + 1)
         return since

@@ -53,7 +53,9 @@ def loss_scale_of(config: Config, scaler: Scaler) -> Scalar:
 
 def _log_max(config: Config, old: Scaler, gradients: Params) -> Scaler:
     """Model log2 of the largest gradient as normal, and keep its upper tail in range."""
-    settings, beta1, beta2 = config.loss_scale, config.loss_scale.beta1, config.loss_scale.beta2
+    settings = config.loss_scale
+    beta1 = config.loss_scale.beta1
+    beta2 = config.loss_scale.beta2
     largest = tf.reduce_max([tf.reduce_max(tf.abs(g)) for g in gradients.values()])
     x = tf.math.log(tf.maximum(largest, 1e-30)) / math.log(2)
     new = old._replace(
@@ -62,7 +64,8 @@ def _log_max(config: Config, old: Scaler, gradients: Params) -> Scaler:
         slow_mean=beta2 * old.slow_mean + (1 - beta2) * x,
         slow_square=beta2 * old.slow_square + (1 - beta2) * (x * x),
     )
-    seen, slow_seen = 1 - beta1**new.steps, 1 - beta2**new.steps
+    seen = 1 - beta1**new.steps
+    slow_seen = 1 - beta2**new.steps
     variance = new.slow_square / slow_seen - (new.slow_mean / slow_seen) ** 2
     margin = settings.deviations * tf.sqrt(tf.maximum(variance, 0))
     target = 2 ** tf.floor(settings.log_max - new.mean / seen - margin)
@@ -71,7 +74,8 @@ def _log_max(config: Config, old: Scaler, gradients: Params) -> Scaler:
 
 def next_scaler(config: Config, old: Scaler, gradients: Params, finite: Scalar) -> Scaler:
     """After a step with these unscaled gradients."""
-    settings, policy = config.loss_scale, _policy(config)
+    settings = config.loss_scale
+    policy = _policy(config)
     if not isinstance(policy, str):
         return old
     clean = tf.where(finite, old.clean + 1, 0.0)
@@ -179,7 +183,8 @@ def _caught_up(
     for name, weight in params.items():
         if described[name].is_matrix:
             new_params[name] = weight * f32(decayed)[:, None]
-            old_share, new_share = f32(kept)[:, None], f32(added)[:, None]
+            old_share = f32(kept)[:, None]
+            new_share = f32(added)[:, None]
         else:
             old_share, new_share = f32(kept), f32(1 - kept)
         if name in average:
@@ -249,7 +254,8 @@ def initial_state(
     for name, param in spec.in_training.items():
         value = tf.zeros(param.shape) if name == SPELLING else tf.constant(weights[name])
         params[name] = with_spare(value) if name in spec.sparse else value
-    trained, averages = trained_names(config, spec), config.averaging.kind != "none"
+    trained = trained_names(config, spec)
+    averages = config.averaging.kind != "none"
     rule = OPTIMIZER.of(config.optimizer)
     moments = {
         name: {
@@ -338,7 +344,9 @@ class Variables:
         first_state: Callable[[], TrainState],
         spelling: SpellingVectors | None,
     ) -> None:
-        self.spec, self.device, self.spelling = spec, device, spelling
+        self.spec = spec
+        self.device = device
+        self.spelling = spelling
         with tf.device(device):
             self.state: TrainState = map_leaves(lambda x: tf.Variable(x, False), first_state())
         self.keys = keys = _checkpoint_keys(spec, self.state)

@@ -44,8 +44,10 @@ class Exchange:
         self, replicas: Replicas, wire_dtype: str, trained: Collection[str], earlier: Params
     ) -> None:
         """`earlier` are the gradients of the microbatches before the last."""
-        self._replicas, self._wire_dtype = replicas, wire_dtype
-        self._trained, self._earlier = trained, earlier
+        self._replicas = replicas
+        self._wire_dtype = wire_dtype
+        self._trained = trained
+        self._earlier = earlier
         self._waiting = Params({})
         self._sums = Params({})
         self._last: Sum | None = None
@@ -109,7 +111,9 @@ class TrainStep:
         replicas: Replicas,
         spelling: SpellingVectors | None,
     ) -> None:
-        self.config, self.replicas, self.spelling = config, replicas, spelling
+        self.config = config
+        self.replicas = replicas
+        self.spelling = spelling
         self.global_batch = task.pipeline.sharding.global_batch
         self.trained = trained_names(config, task.spec)
         self._in_the_pass = [name for name in self.trained if name != SPELLING]
@@ -150,7 +154,9 @@ class TrainStep:
 
         # All microbatches but the last run in a loop. The last one's backward pass starts the sums.
         rows = (batch.microbatches, _usable(carried, batch.carries_state))
-        earlier_loss, earlier, states = tf.zeros([]), Params({}), []
+        earlier_loss = tf.zeros([])
+        earlier = Params({})
+        states = []
         if count > 1:
             zeros = (earlier_loss, map_leaves(tf.zeros_like, only(params, self._in_the_pass)))
             types = map_leaves(lambda x: x.dtype, carried)
@@ -255,17 +261,21 @@ def _moved(
     if_finite: Callable[[Tensor, Tensor], Tensor],
 ) -> TrainState:
     """Each value that changes goes through `if_finite(new, old)`."""
-    settings, updates = config.optimizer, state.counters.updates + 1
-    rule, rates = (
-        OPTIMIZER.of(settings),
-        {x: controls.rate * spec.rate_factor(x) for x in spec.in_training},
-    )
+    settings = config.optimizer
+    updates = state.counters.updates + 1
+    rule = OPTIMIZER.of(settings)
+    rates = {x: controls.rate * spec.rate_factor(x) for x in spec.in_training}
     shrinks = {name: 1 - rate * settings.decay for name, rate in rates.items()}
     kept, averaged = _averaging_share(config.averaging, state.counters.averaged, controls.averaging)
-    params, moments, average = Params(dict(state.params)), {}, Params({})
+    params = Params(dict(state.params))
+    moments = {}
+    average = Params({})
     for name, gradient in gradients.items():
-        param, weight, old = spec.in_training[name], state.params[name], state.moments[name]
-        rate, shrink = rates[name], shrinks[name]
+        param = spec.in_training[name]
+        weight = state.params[name]
+        old = state.moments[name]
+        rate = rates[name]
+        shrink = shrinks[name]
         update = Update(
             param, weight, with_larc(settings.larc, gradient, weight, rate), old, f32(updates)
         )
@@ -275,7 +285,8 @@ def _moved(
         if name in state.average:
             mean = state.average[name]
             average[name] = if_finite(kept * mean + (1 - kept) * params[name], mean)
-    lazy, counters = state.lazy, state.counters
+    lazy = state.lazy
+    counters = state.counters
     return state._replace(
         params=params,
         moments=moments,

@@ -139,7 +139,8 @@ class Trainer:
 
     def _correct_length_if_due(self) -> None:
         """Once, at a report: the last one within a fifth of the run, and before any checkpoint."""
-        config, step = self.config, self.progress.step
+        config = self.config
+        step = self.progress.step
         if not (self._deadline and config.print_loss_steps and step % config.print_loss_steps == 0):
             return
         last = min(self.learner.total_steps / 5, config.save_checkpoint_steps or math.inf)
@@ -181,8 +182,10 @@ class Trainer:
 
     def _report(self, clear: bool) -> None:
         """Unless it is to `clear` them, the next report covers these steps too."""
-        learner, progress = self.learner, self.progress
-        metrics, speed = self._checked_metrics(), self.meter.read()
+        learner = self.learner
+        progress = self.progress
+        metrics = self._checked_metrics()
+        speed = self.meter.read()
         progress.seconds += speed["seconds"]
         record = {
             "step": progress.step,
@@ -230,7 +233,8 @@ class Trainer:
 
     def _call_back(self) -> None:
         """Once a step's own work is done, so that a callback that raises loses none of it."""
-        records, self._pending_records = self._pending_records, []
+        records = self._pending_records
+        self._pending_records = []
         if not records:
             return
         with self.meter.paused():
@@ -281,7 +285,8 @@ class Trainer:
 
     def _close(self, stopped: str | None) -> dict[str, Any]:
         """Only the chief calls this, once all is saved. Returns the best checkpoint's validation."""
-        progress, best = self.progress, self.best
+        progress = self.progress
+        best = self.best
         if stopped in ("signal", "max_minutes", "callback"):
             say(
                 f"Stopped by {stopped} and saved at step {progress.step}. Add --continue_learning to go on."
@@ -302,7 +307,8 @@ class Trainer:
     def _in_use(self) -> tuple[int, HostParams | None, dict[str, Any]]:
         """Of the checkpoint that a use would take: its step, its weights unless they are the
         learner's, and its validation if it has one."""
-        progress, setting = self.progress, self.config.restore_best_checkpoint
+        progress = self.progress
+        setting = self.config.restore_best_checkpoint
         if not (setting and self.run.checkpoints.best.exists()):
             return progress.step, None, progress.last_validation if progress.is_validated else {}
         run = RunFolder(self.run.path)  # With the settings that this job has stored.

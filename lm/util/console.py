@@ -76,7 +76,8 @@ def mute(muted: bool) -> None:
 @contextmanager
 def on_its_own() -> Iterator[None]:
     """For a command. Libraries give the root logger a handler as soon as they log anything."""
-    before, LOGGER.propagate = LOGGER.propagate, False
+    before = LOGGER.propagate
+    LOGGER.propagate = False
     try:
         yield
     finally:

@@ -21,7 +21,8 @@ RANKS_HERE = ("HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 def _quota() -> float:
     """A container's limit, which the affinity mask does not show. Any group above ours may set it."""
-    least, own = math.inf, OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
+    least = math.inf
+    own = OWN_CGROUPS.read_text() if OWN_CGROUPS.exists() else ""
     for kinds, group in re.findall(r"(?m)^\d+:(|.*\bcpu\b.*?):/(.*)$", own):
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if kinds else ["cpu.max"]
         for folder in (Path(group), *Path(group).parents):

@@ -85,14 +85,16 @@ class Cutter:
 
     def _by_words(self, blocks: Iterable[tuple[str, str, bool]]) -> Iterator[Cut]:
         ahead: deque[Future[Cut]] = deque()
-        texts, size = [], 0
+        texts = []
+        size = 0
         with ThreadPoolExecutor(THREADS) as pool:
             for text, counted, _ in blocks:
                 texts.append(text.encode())
                 size += len(texts[-1] if counted is text else counted.encode())
                 if size >= BYTES_AT_ONCE:
                     ahead.append(pool.submit(_in_words, texts, size))
-                    texts, size = [], 0
+                    texts = []
+                    size = 0
                 if len(ahead) > THREADS:
                     yield ahead.popleft().result()
             last = [_in_words(texts, size)] if texts else []

@@ -55,7 +55,8 @@ def tfrecord_examples(stream: IO[bytes], name: str) -> Iterator[tuple[str, dict[
 
     from lm.util.framework import tf
 
-    number, example = 0, tf.train.Example()
+    number = 0
+    example = tf.train.Example()
     while header := stream.read(TFRECORD_HEADER.size):
         place = f"{name}, record {(number := number + 1)}"
         if number == 1 and not is_tfrecord_header(header):
@@ -101,11 +102,13 @@ DECOMPRESS: dict[str, Callable[..., Any]] = {
 def decompressed(raw: Any, name: str) -> Iterator[tuple[io.BufferedReader, str]]:
     """The content, and the suffix that says what kind it is. TensorFlow names a file the same
     whether it has used gzip or not."""
-    path, stream = Path(name.lower()), io.BufferedReader(raw)
+    path = Path(name.lower())
+    stream = io.BufferedReader(raw)
     with ExitStack() as stack:
         start = stream.peek(TFRECORD_HEADER.size)
         if path.suffix in DECOMPRESS:
-            stream, path = stack.enter_context(DECOMPRESS[path.suffix](stream)), Path(path.stem)
+            stream = stack.enter_context(DECOMPRESS[path.suffix](stream))
+            path = Path(path.stem)
         elif start.startswith(GZIP_START) and not is_tfrecord_header(start):
             stream = stack.enter_context(DECOMPRESS[".gz"](stream))
         yield stream, path.suffix
@@ -220,7 +223,8 @@ def table_rows(
     options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t"}
     if delimiter == "\t" and not _is_quoted(body()):
         options["quoting"] = csv.QUOTE_NONE
-    rows, place = csv.reader(body(), strict=True, **options), f"{name}, line {above + 1}"
+    rows = csv.reader(body(), strict=True, **options)
+    place = f"{name}, line {above + 1}"
     blanks: list[str] = []
     try:
         for row in rows:

@@ -92,9 +92,12 @@ def _record(element: Any, place: str, fields: Sequence[str]) -> dict[str, Any]:
 
 
 def _until_it_ends(lines: Iterable[bytes], name: str, most_bytes: int) -> Iterator[bytes]:
-    seen, size, last_new = set[int](), 0, (0, 0)
+    seen = set[int]()
+    size = 0
+    last_new = (0, 0)
     for number, line in enumerate(lines, 1):
-        size, code = size + len(line), hash(line)
+        size = size + len(line)
+        code = hash(line)
         if code not in seen and (len(seen) < REMEMBERED_TEXTS or code % 256 == 0):
             seen.add(code)
             last_new = number, size
@@ -117,7 +120,8 @@ def spooled(given: Given, fields: Sequence[str], work: Path) -> Source:
         raise UserError("lm.train was given valid= or test=, but no train=. Give that too.")
     ends = {split: _has_known_end(texts, f"{split}=") for split, texts in given.items()}
     elements = {split: _elements(texts, f"{split}=", fields) for split, texts in given.items()}
-    files, stamps = {}, []
+    files = {}
+    stamps = []
     for split, each in elements.items():
         records = (_record(x, f"{split}=, item {i}", fields) for i, x in enumerate(each, 1))
         if first := next(records, None):
@@ -128,7 +132,8 @@ def spooled(given: Given, fields: Sequence[str], work: Path) -> Source:
         )
         if not ends[split]:
             lines = _until_it_ends(lines, f"{split}=", shutil.disk_usage(work).free // 2)
-        path, checksum = work / f"{split}.jsonl", hashlib.sha256()
+        path = work / f"{split}.jsonl"
+        checksum = hashlib.sha256()
         with path.open("wb") as out, progress(f"Taking in {split}=", None) as update:
             for number, line in enumerate(lines):
                 out.write(line)

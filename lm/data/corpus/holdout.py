@@ -139,7 +139,8 @@ class HeldOut:
         equal = self._hashes[numbers] == hashes[places]
         if not equal.any() and self._line_copies.keys().isdisjoint(keys):
             return None
-        lines, starts = _Lines(lines_of(block)), TRAIN_STRIDE * places[equal]
+        lines = _Lines(lines_of(block))
+        starts = TRAIN_STRIDE * places[equal]
         holders = lines.at(starts + WINDOW // 2)
         shares = lines.sizes[holders] / np.bincount(holders)[holders]
         np.add.at(self._window_copies, numbers[equal], shares)
@@ -157,7 +158,8 @@ class HeldOut:
 
     def copies(self) -> NDArray[np.float64]:
         """For each line, about how many bytes the lines have that hold its copies."""
-        lines, shares = self._lines, self._window_copies[self._numbers]
+        lines = self._lines
+        shares = self._window_copies[self._numbers]
         starts = self._starts[shares > 0]
         in_passages = np.bincount(lines.at(self._starts + WINDOW // 2), shares, len(lines.keys))
         at_least = lines.sizes * lines.touching(starts, PERIOD)
@@ -165,7 +167,8 @@ class HeldOut:
 
     def copied_bytes(self) -> NDArray[np.float64]:
         """For each line, how many of its own bytes have a copy."""
-        lines, starts = self._lines, self._starts[self._window_copies[self._numbers] > 0]
+        lines = self._lines
+        starts = self._starts[self._window_copies[self._numbers] > 0]
         covered = _within(starts, starts + WINDOW, int(lines.ends[-1]))
         counts = np.diff(np.append(0, np.cumsum(covered))[lines.ends], prepend=0)
         shares = counts / np.maximum(1, np.diff(lines.ends, prepend=0))
@@ -182,7 +185,8 @@ def overlap_error(split: str, share: float, held: str, training: str) -> UserErr
 
 def _sample(blocks: Iterable[str]) -> list[bytes]:
     kept: list[bytes] = []
-    stride, size = 1, 0
+    stride = 1
+    size = 0
     for number, block in enumerate(blocks):
         if number % stride == 0:
             kept.append(block.encode())
@@ -199,7 +203,8 @@ class GivenSplits:
 
     def __init__(self, splits: Iterable[tuple[str, str, Iterable[str]]], most: float) -> None:
         """`splits` are each one's name, its files' names and its text. `most` is `data.max_overlap`."""
-        self._most, self._training_files = most, dict[str, int]()
+        self._most = most
+        self._training_files = dict[str, int]()
         self._splits = [(split, files, _sample(blocks)) for split, files, blocks in splits]
         self._index = HeldOut([line for _, _, lines in self._splits for line in lines])
 
@@ -288,8 +293,10 @@ def _at_the_end(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> li
 def _spread(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[list[Piece]]:
     """The splits take turns, each with a block from a random place in its stretch of the text. The blocks
     are shuffled, so that a split's start resembles the text too."""
-    random, count = np.random.default_rng(0), min(MOST_BLOCKS, max(1, size // SMALLEST_BLOCK))
-    stretches, reach = count * len(held), min(size // 2, LONGEST_LINE) + 4
+    random = np.random.default_rng(0)
+    count = min(MOST_BLOCKS, max(1, size // SMALLEST_BLOCK))
+    stretches = count * len(held)
+    reach = min(size // 2, LONGEST_LINE) + 4
     blocks: list[list[Piece]] = [[] for _ in held]
     stop = 0
     for number, own in zip(range(stretches), itertools.cycle(blocks)):
@@ -391,7 +398,8 @@ def _write(out: IO[bytes], pieces: Iterable[Piece]) -> None:
 
 def split_texts(sources: Sequence[Spooled], settings: Data) -> None:
     """What is left of each text is its training split. No source keeps a copy of another's splits."""
-    held, index = Pieces(), None
+    held = Pieces()
+    index = None
     for source in sources:
         held |= _candidates(source, settings)
     paths = [source.path for source in sources]

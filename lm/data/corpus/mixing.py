@@ -88,7 +88,8 @@ def _edges(ids: Ids, quota: int, length: int, eos: int) -> list[int]:
 def _interleaved(all_ids: Sequence[Ids], quotas: Sequence[int], eos: int) -> Iterator[Ids]:
     """Each source's runs are spread evenly over the epoch, but at no fixed stride: rows that lay a
     multiple of that apart would all read the same source at once."""
-    random, runs = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    runs = []
     length = max(1, min(RUN_TOKENS, sum(quotas) // FEWEST_RUNS))
     for source, (ids, quota) in enumerate(zip(all_ids, quotas, strict=True)):
         for start, stop in itertools.pairwise(_edges(ids, quota, length, eos)):
@@ -121,7 +122,8 @@ def build(
     all_ids = [_spooled(trained.ids(i), work / f"source-{i}") for i in range(len(texts))]
     sizes = [{"train": size} for size in trained.sizes]
     quotas = _quotas(texts, list(map(len, all_ids)), shares, config)
-    writer, total = Writer(folder, trained.tokenizer, seen_once=trained.seen_once), Size()
+    writer = Writer(folder, trained.tokenizer, seen_once=trained.seen_once)
+    total = Size()
     writer.add("train", _interleaved(all_ids, quotas, trained.tokenizer.eos))
     for each, own, quota, share in zip(texts, trained.sizes, quotas, shares, strict=True):
         total += own.scaled_to(quota)

@@ -56,7 +56,8 @@ def decoded(stream: IO[bytes], name: str, encoding: str, is_pipe: bool = False) 
     """Pieces of the stream's text, cut anywhere, without its byte-order mark."""
     text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
     pieces = _as_it_comes(stream, encoding) if is_pipe else iter(lambda: text.read(BLOCK), "")
-    line, mark = 1, "\ufeff"
+    line = 1
+    mark = "\ufeff"
     try:
         for piece in pieces:
             if "\0" in piece or not (piece.isascii() or _encodes(piece)):
@@ -91,14 +92,16 @@ def in_blocks(pieces: Iterable[str]) -> Iterator[str]:
         held.append(piece)
         size += len(piece)
         if size >= 2 * BLOCK:
-            text, start = "".join(held), 0
+            text = "".join(held)
+            start = 0
             while size - start >= 2 * BLOCK:
                 end = start + BLOCK
                 space = max(text.rfind(blank, start + 1, end) for blank in " \t")
                 cut = text.rfind("\n", start, end) + 1 or max(0, space) or end
                 yield text[start:cut]
                 start = cut
-            held, size = [text[start:]], size - start
+            held = [text[start:]]
+            size = size - start
         unfinished = piece[-1] != "\n" if piece else unfinished
     if size:
         yield "".join(held) + "\n" * unfinished

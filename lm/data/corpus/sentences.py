@@ -20,7 +20,8 @@ UNSPACED_WRAP = re.compile("(?<=[\u3000-\u9fff\uff00-\uffef])\n(?=[\u3000-\u9fff
 def _segmented(paragraph: str, language: str) -> Iterator[str]:
     """sentencex keeps a quotation in one piece, and one that is never closed would be endless. So it
     is shown the text with a space for each mark."""
-    start, bare = 0, ENCLOSING.sub(" ", paragraph)
+    start = 0
+    bare = ENCLOSING.sub(" ", paragraph)
     for sentence in sentencex.segment(language.partition("_")[0], bare):
         found = bare.find(sentence.strip(), start) + len(sentence.strip())
         end = CLOSING.match(paragraph, found).end()  # type: ignore[union-attr]

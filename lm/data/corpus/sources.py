@@ -159,7 +159,8 @@ def _in_a_file_system(location: str, settings: Choice, skip: Path | None, settin
     if "://" in location:
         filesystem, root = file_system(location)
     else:
-        filesystem, root = LocalFileSystem(), location
+        filesystem = LocalFileSystem()
+        root = location
     if filesystem.isfile(root):
         return _single(File.at(filesystem, root, posixpath.basename(root)), settings, location)
     if filesystem.exists(root):
@@ -253,7 +254,8 @@ def _looked_into(archive: File) -> fsspec.AbstractFileSystem | None:
 
 def opened(source: Source, settings: Choice, work: Path) -> Splits:
     """The source's files, readable here: remote ones fetched into `work`, archives looked into."""
-    files, inside = source.files, None
+    files = source.files
+    inside = None
     if _is_archive(files):
         archive = local_copy(files[WHOLE][0], work / "archive")
         with errors_named(source.location):

@@ -137,7 +137,8 @@ class Corpus:
 
     def __init__(self, folder: Path, remedy: str = PREPARE_AGAIN) -> None:
         """`remedy` is the advice to give if a file is damaged."""
-        self.folder, self.remedy = folder, remedy
+        self.folder = folder
+        self.remedy = remedy
         with self._reading(MANIFEST):
             manifest = read_json(folder / MANIFEST, FORMAT)
             self._require(
@@ -343,7 +344,8 @@ class Writer:
         classes: Sequence[str] = (),
         seen_once: int | None = None,
     ) -> None:
-        self.folder, self.classes = folder, classes
+        self.folder = folder
+        self.classes = classes
         self.tokenizer = tokenizer
         self.sizes: dict[str, Size] = {}
         self.checksums = {"tokenizer": tokenizer.fingerprint}

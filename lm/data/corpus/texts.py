@@ -36,11 +36,14 @@ class Texts:
         self, name: str, files: Splits, config: Config, tokenizer: Tokenizer | None, work: Path
     ) -> None:
         """`tokenizer` is given unless one is to be learnt."""
-        self.name, self.config, self._work = name, config, work
+        self.name = name
+        self.config = config
+        self._work = work
         self._spoken = tokenizer.spoken if tokenizer else Spoken.of(config.tokenizer)
         self._composes = not config.tokenizer.model and (not tokenizer or tokenizer.composes)
         self._files = {"train" if split == WHOLE else split: x for split, x in files.items()}
-        self._is_whole, self._is_spooled = WHOLE in files, False
+        self._is_whole = WHOLE in files
+        self._is_spooled = False
         self._held = [] if "valid" in files else [x for x in SPLITS[1:] if x not in files]
         self.splits = [split for split in SPLITS if split in (*self._files, *self._held)]
         self._to_compare: GivenSplits | None = None
@@ -93,7 +96,8 @@ class Texts:
         return holdout.Spooled(path, self._held)
 
     def blocks(self, split: str) -> Iterator[str]:
-        characters, blank = 0, True
+        characters = 0
+        blank = True
         read = self._from_the_files(split)
         if self._is_spooled and split in ("train", *self._held):
             file = dataclasses.replace(File.on_disk(self._work / split, split), is_plain=True)

@@ -173,7 +173,8 @@ def marked(text: str, place: str) -> Marked:
     unclosed = [Choice([whole])]
     start = 0
     for match in MARK_OR_WORD.finditer(text):
-        mark, is_within = match[0], len(unclosed) > 1
+        mark = match[0]
+        is_within = len(unclosed) > 1
         if mark not in ("{", "}") and not (is_within and mark in ("/", "@")):
             continue
         current = unclosed[-1].alternatives[-1]

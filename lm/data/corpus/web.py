@@ -92,7 +92,8 @@ def listed(folder: str, depth: int = 0) -> Iterator[str]:
     """The files below an index page, by their paths from it. Its other links, such as those that
     sort it, are left out."""
     with _get(folder) as response:
-        links, base = _Links(response.text).found, response.url.partition("?")[0].rstrip("/") + "/"
+        links = _Links(response.text).found
+        base = response.url.partition("?")[0].rstrip("/") + "/"
     for url in dict.fromkeys(urldefrag(urljoin(base, link)).url for link in links):
         if not url.startswith(base) or url == base or "?" in url:
             continue
@@ -129,7 +130,9 @@ def _rest_of(url: str, broken: requests.Response, start: int) -> requests.Respon
 
 def download(url: str, path: Path, name: str) -> None:
     """`path` is whole only if this returns."""
-    response, furthest, stalls = _get(url), 0, 0
+    response = _get(url)
+    furthest = 0
+    stalls = 0
     size = int(response.headers.get("Content-Length", 0)) or None
     with path.open("wb") as out, progress(name, size) as update:
         while True:

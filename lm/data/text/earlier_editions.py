@@ -44,10 +44,8 @@ YEARS = range(1100, 2100)
 
 def _apart(match: re.Match[str], words: str) -> str:
     """`words` in place of the match, kept from running into its neighbours."""
-    before, after = (
-        match.string[match.start() - 1 : match.start()],
-        match.string[match.end() : match.end() + 1],
-    )
+    before = match.string[match.start() - 1 : match.start()]
+    after = match.string[match.end() : match.end() + 1]
     return " " * before.isalnum() + words + " " * after.isalnum()
 
 
@@ -81,7 +79,9 @@ class FirstEdition:
         return self._digits(digits) if one_by_one else self._said(int(digits), kind)
 
     def _english(self, match: re.Match[str]) -> str:
-        whole, fraction, sign = match["whole"], match["fraction"], match["sign"]
+        whole = match["whole"]
+        fraction = match["fraction"]
+        sign = match["sign"]
         is_year = match[0] == whole and len(whole) == 4 and int(whole) in YEARS
         kind = "ordinal" if match["ordinal"] else "year" if is_year else "cardinal"
         words = self._whole(whole.replace(",", ""), kind)

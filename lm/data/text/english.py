@@ -104,7 +104,8 @@ class English:
         )
 
     def _number(self, match: re.Match[str]) -> str:
-        whole, before = match["whole"], match.string[max(0, match.start() - 10) : match.start()]
+        whole = match["whole"]
+        before = match.string[max(0, match.start() - 10) : match.start()]
         if match["fraction"]:
             return " point ".join(
                 [self._count(whole), *map(self.names.digits, match["fraction"][1:].split("."))]
@@ -152,8 +153,10 @@ class English:
         return f"and {re.sub('^one ', 'a ', words)}" if follows_a_number else words
 
     def _price(self, match: re.Match[str]) -> str:
-        (unit, one, several), fraction = MONEY[match["sign"]], match["fraction"] or ""
-        words, scale = self._count(match["whole"]), (match["scale"] or "").strip().lower()
+        (unit, one, several) = MONEY[match["sign"]]
+        fraction = match["fraction"] or ""
+        words = self._count(match["whole"])
+        scale = (match["scale"] or "").strip().lower()
         if scale or len(fraction) not in (0, 2):
             point = fraction and f"point {self.names.digits(fraction)}"
             return self.names.joined(words, point, SCALES.get(scale, scale), f"{unit}s")
@@ -170,7 +173,9 @@ def _in_place(spell: Callable[[re.Match[str]], str], match: re.Match[str]) -> st
 
 def _abbreviation(match: re.Match[str]) -> str:
     """St. and Dr. are a saint and a doctor before a name, and a street and a drive after one."""
-    text, (start, end), short = match.string, match.span(), match[0].removesuffix(".")
+    text = match.string
+    (start, end) = match.span()
+    short = match[0].removesuffix(".")
     word = (TITLES | ONLY_WITH_A_STOP).get(short.lower())
     if match["place"]:
         after_a_name = re.search(

@@ -28,7 +28,8 @@ def apart(match: re.Match[str], words: str) -> str:
     def gap(neighbour: str) -> str:
         return " " * (neighbour.isalnum() and not re.match(f"[{UNSPACED}]", neighbour))
 
-    text, (start, end) = match.string, match.span()
+    text = match.string
+    (start, end) = match.span()
     return gap(text[start - 1 : start]) + words + gap(text[end : end + 1])
 
 
@@ -51,7 +52,8 @@ def conventions(language: str) -> dict[str, str]:
 def _engine(language: str) -> Any:
     from unicode_rbnf import RbnfEngine  # Most hypotheses have no digit.
 
-    known, plain = RbnfEngine.get_supported_languages(), language.partition("_")[0]
+    known = RbnfEngine.get_supported_languages()
+    plain = language.partition("_")[0]
     return RbnfEngine.for_language(
         language if language in known else {"nb": "no"}.get(plain, plain)
     )
@@ -247,7 +249,8 @@ def rules_for_language(language: str, written: Mapping[str, str]) -> list[Rule]:
     """`written` are the language's `conventions`."""
     code = _code(language)
     names = SpokenNames(language if language.partition("_")[0] == code else code)
-    decimal, group = written["decimal"], written["group"]
+    decimal = written["decimal"]
+    group = written["group"]
     if code in ("ar", "fa"):  # Their own digits come with marks of their own.
         decimal += "٫"
         group += "٬"

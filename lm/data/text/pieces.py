@@ -123,7 +123,8 @@ def sample(blocks: Iterable[str], most: int = SAMPLE_CHARACTERS) -> list[str]:
     """A seeded sample from all of the text, with long lines cut so that none is skipped."""
     generator = random.Random(0)
     kept: list[tuple[float, str]] = []
-    size, threshold = 0, 1.0
+    size = 0
+    threshold = 1.0
     for block in blocks:
         for sentence in SENTENCE.findall(block):
             if (draw := generator.random()) < threshold and sentence.strip():

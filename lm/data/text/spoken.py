@@ -69,7 +69,8 @@ class Spoken:
 
     @cached_property
     def rules(self) -> list[Rule]:
-        rules, is_first = list[Rule](), self.edition == 1
+        rules = list[Rule]()
+        is_first = self.edition == 1
         if self.drop_punctuation and not is_first:
             rules.append((NOISE, " "))
         if self.spell_out:

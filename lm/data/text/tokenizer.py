@@ -166,7 +166,8 @@ class Tokenizer:
 
     @cached_property
     def _was_seen(self) -> Callable[[str], bool]:
-        listed, filters = frozenset(self.word_list.split()), self.filters
+        listed = frozenset(self.word_list.split())
+        filters = self.filters
         if not filters:
             return listed.__contains__
         return lru_cache(1 << 17)(lambda word: word in listed or any(word in x for x in filters))
@@ -282,7 +283,9 @@ def _owners(line: str, spaces_follow: bool) -> Numbers:
 
 def _rewritten(line: str, owners: Numbers, rule: Rule) -> tuple[str, Numbers]:
     """What replaces a match goes with the match's first word."""
-    (pattern, replacement), parts, done = rule, [], 0
+    (pattern, replacement) = rule
+    parts = []
+    done = 0
     for match in re.finditer(pattern, line):
         first = match.start() + (len(match[0]) - len(match[0].lstrip()) if match[0].strip() else 0)
         new = replacement(match) if callable(replacement) else match.expand(replacement)

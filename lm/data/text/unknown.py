@@ -94,7 +94,8 @@ class WordFilter:
     def __init__(self, content: bytes) -> None:
         """`content` is the salt, and then the bits."""
         self.content = content
-        self._salt, self._bits = content[:SALT_BYTES], content[SALT_BYTES:]
+        self._salt = content[:SALT_BYTES]
+        self._bits = content[SALT_BYTES:]
 
     @staticmethod
     def of(words: Sequence[str]) -> "WordFilter":

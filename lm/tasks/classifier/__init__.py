@@ -59,10 +59,8 @@ class ClassifierTask(Task):
             source, source.config, source.config.restore_best_checkpoint, replicas
         ).weights
         spec = classifier_spec(config, len(corpus.counts), len(corpus.classes))
-        new, words = (
-            initial_params(spec, corpus.counts, config.random_seed),
-            source.tokenizer,
-        )
+        new = initial_params(spec, corpus.counts, config.random_seed)
+        words = source.tokenizer
         kept = [layer.full_name(param) for layer in spec.layers for param in layer.params]
         same_head = source.classes == corpus.classes and KERNEL in old
         if same_head and source.config.classifier.pooling == spec.pooling:

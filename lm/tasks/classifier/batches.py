@@ -45,7 +45,8 @@ def in_windows(texts: Sequence[Ids], windows: int, time: int) -> tuple[NDArray[A
 
 class BatchSampler:
     def __init__(self, ends: NDArray[np.int64], rows: int, config: Config) -> None:
-        self.config, self.rows = config, rows
+        self.config = config
+        self.rows = rows
         self.steps_per_epoch = -(-len(ends) // rows)
         self.lengths = np.minimum(np.diff(ends, prepend=0), config.classifier.max_tokens + 1) + 1
         """Of each text, once it is `framed`."""
@@ -66,7 +67,8 @@ class BatchSampler:
 
     def windows(self, step: int) -> tuple[int, int]:
         """How many, and how long."""
-        longest, bptt = int(self.lengths[self.members(step)].max()), self.config.bptt
+        longest = int(self.lengths[self.members(step)].max())
+        bptt = self.config.bptt
         time = next((x for x in (bptt // 4, bptt // 2) if x >= longest), bptt)
         return -(-longest // time), time
 
@@ -100,7 +102,10 @@ class TextPipeline(Pipeline[StepSpec]):
     def __init__(
         self, config: Config, examples: Examples, vocab_size: int, eos: int, replicas: int
     ) -> None:
-        self.config, self.examples, self.vocab_size, self.eos = config, examples, vocab_size, eos
+        self.config = config
+        self.examples = examples
+        self.vocab_size = vocab_size
+        self.eos = eos
         self.sharding = Sharding.of(config, replicas)
         self.texts = BatchSampler(examples.ends, self.sharding.global_batch, config)
         self.steps_per_epoch = self.texts.steps_per_epoch
@@ -109,7 +114,8 @@ class TextPipeline(Pipeline[StepSpec]):
 
     def step_spec(self, step: int) -> StepSpec:
         members = self.texts.members(step)
-        ends, labels = self.examples.ends[members], self.examples.labels[members]
+        ends = self.examples.ends[members]
+        labels = self.examples.labels[members]
         key, _ = step_draws(self.config, step)
         return StepSpec(ends, self.texts.lengths[members], labels, *self.texts.windows(step), key)
 
@@ -149,7 +155,8 @@ class TextPipeline(Pipeline[StepSpec]):
         return build
 
     def expanded(self, batch: HostTexts, replica: int, shape: tuple[int, bool]) -> Batch[Tensor]:
-        rows, weights = self.sharding.rows[replica], self.sharding.weights(replica)
+        rows = self.sharding.rows[replica]
+        weights = self.sharding.weights(replica)
         time, has_several_windows = shape
         sizes = [len(rows), None if has_several_windows else 1, time, rows.shape[1]]
         left = tf.ensure_shape(batch.tokens_left, sizes)

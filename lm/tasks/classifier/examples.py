@@ -54,7 +54,8 @@ def numbers(classes: Sequence[str]) -> dict[str, int]:
 def refuse_several(places: Mapping[str, str]) -> None:
     """`places` say where each label was first seen. A comma alone proves nothing: "Arts, Crafts" may
     be one class. A part that is a label too does, and so do the same parts in another order."""
-    labels, orders = set(map(folded, places)), dict[frozenset[str], list[str]]()
+    labels = set(map(folded, places))
+    orders = dict[frozenset[str], list[str]]()
     for label, place in places.items():
         parts = [folded(x) for x in SEPARATOR.split(label) if x]
         in_a_row = len(parts) > 1 and (
@@ -134,7 +135,8 @@ def _in_class_folders(files: list[File]) -> list[File]:
 
 def assign(files: list[File], given: Splits, location: str) -> Splits:
     """As `splits.assign`. What names no split is for training, unless something is named so."""
-    paths, files = {file.path for file in files}, splits.not_given(files, {})
+    paths = {file.path for file in files}
+    files = splits.not_given(files, {})
     in_tables = list(filter(_is_table, files))
     texts = _in_class_folders([file for file in files if not _is_table(file)])
     by_folder = len(texts) > len(in_tables)

@@ -72,13 +72,16 @@ def _training_labels(files: list[File], config: Config) -> tuple[list[str], NDAr
     """The classes in order, and each text's number among them."""
     seen: dict[str, int] = {}
     places: dict[str, str] = {}
-    labels, place, has_text = [], "", False
+    labels = []
+    place = ""
+    has_text = False
     for example in _read(files, config, "train"):
         if example.label is None:
             raise examples.no_label(example, config)
         labels.append(seen.setdefault(example.label, len(seen)))
         places.setdefault(example.label, example.place)
-        place, has_text = place or example.place, has_text or bool(example.text.strip())
+        place = place or example.place
+        has_text = has_text or bool(example.text.strip())
         if len(seen) > MAX_CLASSES or (len(seen) == len(labels) == MAX_CLASSES // 10):
             raise UserError(
                 f"By {example.place} there are {len(seen):,} classes in {len(labels):,} texts. The "
@@ -125,7 +128,8 @@ def _held_out(
     for them. The seed is fixed, so that runs with different seeds are validated on the same texts."""
     order = np.random.default_rng(0).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
-    copies, chosen = np.bincount(originals), []
+    copies = np.bincount(originals)
+    chosen = []
     for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
         room = min(len(members) - 1, max(1, round(share * len(members))))
         for original in dict.fromkeys(originals[members].tolist()):
@@ -147,7 +151,9 @@ def _held_out(
 
 def _add(name: str, writer: Writer, split: str, found: Iterable[Example], config: Config) -> None:
     numbers = examples.numbers(writer.classes)
-    size, lengths, labels = Size(), [], []
+    size = Size()
+    lengths = []
+    labels = []
 
     def texts() -> Iterator[Ids]:
         nonlocal size
@@ -176,7 +182,8 @@ def _build(
             "or give --data.train=GLOB."
         )
     classes, labels = _training_labels(files["train"], config)
-    held, compares = np.zeros(len(labels), bool), config.data.max_overlap < 1
+    held = np.zeros(len(labels), bool)
+    compares = config.data.max_overlap < 1
     if "valid" not in files:
         texts = _read(files["train"], config, "train")
         originals = _originals(texts) if compares else np.arange(len(labels))
@@ -210,7 +217,9 @@ def from_input(path: str, config: Config, tokenizer: Tokenizer, classes: Sequenc
     path = os.path.expanduser(path)
     if not os.path.exists(path):
         raise UserError(f"--input {path} is no file or folder. {examples.FORMS}")
-    choice, texts, labels = sources.Choice(assign=examples.assign), [], []
+    choice = sources.Choice(assign=examples.assign)
+    texts = []
+    labels = []
     numbers = examples.numbers(classes)
     with tempfile.TemporaryDirectory() as work:
         files = sources.opened(sources.find(path, choice), choice, Path(work))

@@ -61,7 +61,8 @@ class ClassifierSpec(ModelSpec):
 def classifier_spec(config: Config, vocab_size: int, classes: int) -> ClassifierSpec:
     plain = {"tied": False, "projection": False, "softmax": "full", "spelling_vectors": 0}
     body = model_spec(config.model.model_copy(update=plain), vocab_size)
-    pooling, cluster = config.classifier.pooling, body.layout.clusters[0]
+    pooling = config.classifier.pooling
+    cluster = body.layout.clusters[0]
     params = {
         name: x for name, x in body.params.items() if name not in (cluster.table, cluster.bias)
     }
@@ -89,7 +90,8 @@ class Pools(NamedTuple):
 
 
 def of_window(features: Activations, tokens_left: Tensor) -> Pools:
-    x, left = f32(features), tokens_left[..., None]
+    x = f32(features)
+    left = tokens_left[..., None]
     return Pools(
         tf.reduce_sum(tf.where(tf.equal(left, 1), x, 0.0), 0),
         tf.reduce_sum(tf.where(left > 0, x, 0.0), 0),

@@ -60,7 +60,8 @@ class Classified(NamedTuple):
 
 class TextPass:
     def __init__(self, spec: ClassifierSpec, plan: Plan, trained: Sequence[str]) -> None:
-        self.spec, self.network = spec, Network.shared(spec, plan.recurrence, plan.dtype)
+        self.spec = spec
+        self.network = Network.shared(spec, plan.recurrence, plan.dtype)
         self.below = [name for name in trained if name not in (KERNEL, BIAS)]
         self.trained = trained
         self._pool, self._head = jit_remat(pooling.of_window), compiled(self._head_and_gradients)
@@ -88,7 +89,8 @@ class TextPass:
             x = dropout.activations(x[None], "output", dropout.rates.output)[0]
             is_target = tf.one_hot(part.targets, self.spec.classes)
             losses = -tf.reduce_sum(pooling.log_probs(head, x) * is_target, 1)
-        upstream, zero = tf.broadcast_to(weight, losses.shape), tf.UnconnectedGradients.ZERO
+        upstream = tf.broadcast_to(weight, losses.shape)
+        zero = tf.UnconnectedGradients.ZERO
         return losses, *tape.gradient(losses, (head, stacked), upstream, zero)
 
     def __call__(
@@ -164,7 +166,10 @@ def _pooled_on(before: Pools, features: Tensor, tokens_left: Tensor) -> Pools:
 
 class TextReader:
     def __init__(self, config: Config, spec: ClassifierSpec, eos: int, device: str) -> None:
-        self.config, self.spec, self.eos, self.device = config, spec, eos, device
+        self.config = config
+        self.spec = spec
+        self.eos = eos
+        self.device = device
         self._head = compiled(self._from_pools)
 
     @cached_property
@@ -206,7 +211,9 @@ class TextReader:
             filled = [framed(texts[i], self.eos) for i in np.resize(*group).tolist()]
             return in_windows(filled, -(-max(map(len, filled)) // WINDOW), WINDOW)
 
-        head, empty, queued = only(params, [KERNEL, BIAS]), cache(self._empty), []
+        head = only(params, [KERNEL, BIAS])
+        empty = cache(self._empty)
+        queued = []
         for group, tensors in feed_arrays(self._groups(texts), arrays_of):
             ids, left = map(tf.unstack, tensors)
             pools, state = empty(group.rows)
@@ -225,7 +232,9 @@ def accuracy(
 ) -> dict[str, Any]:
     """`params` are on each local device. The macro F1 leaves out classes that are neither true of
     any text nor predicted for one."""
-    texts, classes, done = examples.texts(), reader.spec.classes, 0
+    texts = examples.texts()
+    classes = reader.spec.classes
+    done = 0
 
     def observe(count: int) -> None:
         nonlocal done
@@ -236,7 +245,8 @@ def accuracy(
         """For each class: the nats of its texts, how often it was predicted, and how often rightly."""
         own = slice(replicas.local[index], None, replicas.count)
         log_probs = reader.log_probs(params[index], texts[own], observe)
-        labels, predictions = examples.labels[own], log_probs.argmax(1)
+        labels = examples.labels[own]
+        predictions = log_probs.argmax(1)
         sums = np.zeros((3, classes))
         np.add.at(sums[0], labels, -log_probs[np.arange(len(labels)), labels])
         np.add.at(sums[1], predictions, 1)
@@ -268,8 +278,11 @@ class ClassifierTraining(Training):
     figures = ("accuracy",)
 
     def __init__(self, config: Config, corpus: Corpus, replicas: Replicas) -> None:
-        self.corpus, self.replicas, self._valid = corpus, replicas, corpus.examples("valid")
-        words, eos = len(corpus.counts), corpus.tokenizer.eos
+        self.corpus = corpus
+        self.replicas = replicas
+        self._valid = corpus.examples("valid")
+        words = len(corpus.counts)
+        eos = corpus.tokenizer.eos
         self.spec = classifier_spec(config, words, len(corpus.classes))
         self.pipeline = TextPipeline(config, corpus.examples("train"), words, eos, replicas.count)
         self.head = f"{', '.join(self.spec.pooling)} pooling into {self.spec.classes:,} classes"
@@ -299,9 +312,12 @@ class ClassifierTraining(Training):
             log_probs = self._reader.log_probs(
                 params, self._valid.texts(), lambda _: self.replicas.watchdog.beat()
             )
-        predictions, probs = log_probs.argmax(1), np.exp(log_probs.max(1))
-        classes, labels = self.corpus.classes, self._valid.labels
-        wrong, mistakes = np.flatnonzero(predictions != labels), []
+        predictions = log_probs.argmax(1)
+        probs = np.exp(log_probs.max(1))
+        classes = self.corpus.classes
+        labels = self._valid.labels
+        wrong = np.flatnonzero(predictions != labels)
+        mistakes = []
         for i in wrong[np.argsort(-probs[wrong], kind="stable")][:MISTAKES]:
             ids = self._valid.text(i)[:-1].tolist()
             text = self.corpus.tokenizer.decode(ids[:SHOWN_TOKENS]) + " ..." * (

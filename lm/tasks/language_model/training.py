@@ -28,9 +28,13 @@ class LanguageModelTraining(Training):
     figures = ("perplexity", "bits_per_byte")
 
     def __init__(self, config: Config, corpus: Corpus, replicas: Replicas) -> None:
-        self.config, self.corpus, self.device = config, corpus, replicas.devices[0]
-        self.spec, eos = model_spec(config.model, len(corpus.counts)), corpus.tokenizer.eos
-        layout, ids = self.spec.layout, corpus.ids("train")
+        self.config = config
+        self.corpus = corpus
+        self.device = replicas.devices[0]
+        self.spec = model_spec(config.model, len(corpus.counts))
+        eos = corpus.tokenizer.eos
+        layout = self.spec.layout
+        ids = corpus.ids("train")
         self.pipeline = WindowPipeline(config, layout, ids, corpus.counts, eos, replicas.count)
         is_whole = config.model.softmax in HEAD.ours and not (layout.tail or layout.num_sampled)
         kind = "full" if is_whole else config.model.softmax
@@ -59,7 +63,8 @@ class LanguageModelTraining(Training):
 
     def for_the_report(self, params: Params) -> Page:
         """The start of the validation text, with each token's surprisal."""
-        tokenizer, ids = self.corpus.tokenizer, self.corpus.ids("valid")[:SAMPLE_TOKENS]
+        tokenizer = self.corpus.tokenizer
+        ids = self.corpus.ids("valid")[:SAMPLE_TOKENS]
         segments = cut(len(ids), np.flatnonzero(ids == tokenizer.eos) + 1)
         with tf.device(self.device):
             bits = -self._evaluator.scorer.log_probs(params, ids, segments) / math.log(2)
