@@ -47,7 +47,9 @@ def main():
         many, corpus = prepare(folder, args.copies, Path(large))
         print(f"{args.copies} times the text takes {many / once:.1f} times as long", flush=True)
         importing = seconds(
-            lambda: result_of(sys.executable, "-c", "import lm.framework as f; f.load(); print({})")
+            lambda: result_of(
+                sys.executable, "-c", "import lm.util.framework as f; f.load(); print({})"
+            )
         )
         one_step = ["--config_file=lstm-wkt103-mixed", "--benchmark", "--bench_steps=1"]
         one_step += ["--dtype=float32", "--global_batch_size=1"]

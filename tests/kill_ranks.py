@@ -17,7 +17,7 @@ from tests import support
 
 
 def main(kills):
-    prob = random.Random(0)
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as temporary:
         home = Path(temporary)
         settings = support.TINY | {"data_root": str(support.write_corpus(home / "text"))}
@@ -39,14 +39,14 @@ def main(kills):
         for kill in range(kills):
             with job(run) as ranks:
                 support.wait_for(support.has_saved(run, step + 1), ranks)
-                time.sleep(prob.uniform(0, 0.3))
+                time.sleep(rng.uniform(0, 0.3))
                 while (
                     kill % 2
                     and ranks[0].poll() is None
                     and not any(run.glob("checkpoints/*.partial"))
                 ):
                     pass
-                victim = prob.randrange(2)
+                victim = rng.randrange(2)
                 ranks[victim].kill()
                 support.finish([ranks[1 - victim]], code=70)
             step = max(RunFolder(run).checkpoints.steps())

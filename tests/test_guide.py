@@ -14,9 +14,9 @@ from tests.support import ROOT, execute
 def test_the_guides_commands_run(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
-    prob = random.Random(0)
+    rng = random.Random(0)
     choices = [["Mr. Fox", "The dog"], ["sat", "slept", "lay"], ["on", "by"], ["2 mats.", "a bed!"]]
-    Path("book.txt").write_text(" ".join(prob.choice(x) for _ in range(2000) for x in choices))
+    Path("book.txt").write_text(" ".join(rng.choice(x) for _ in range(2000) for x in choices))
     with tarfile.open("novels.tar.xz", "w:xz") as archive:
         archive.add("book.txt")
     lists = {

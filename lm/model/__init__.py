@@ -1,4 +1,4 @@
-"""The model's maths, as functions of its weights. Read `network`, `cells/lstm`, then `gradients`.
+"""The model's maths, as functions of its weights. Read `spec`, `network`, `cells` and `heads`.
 
 Nothing here knows the device: `kernels` supplies the ways of running it.
 """

@@ -57,7 +57,7 @@ def with_former_splits(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 FORMAT = 3
-"""`upgrade.py` reads the earlier ones. Format 3 adds the fingerprints of a user's parts."""
+"""`upgraded` reads the earlier ones. Format 3 adds the fingerprints of a user's parts."""
 MANIFEST = "run.json"
 LOCK = ".lock"
 TUNED_WEIGHTS = "rescoring.json"

@@ -16,8 +16,8 @@ from lm.evaluation.perplexity import split_text
 from lm.evaluation.segments import PerToken, measures
 from lm.runs.folder import RunFolder
 from lm.storage import read_json, write_json
-from tests.corpus.test_sources import write
-from tests.text.test_pieces_and_words import corpus_of, model_of, sentences
+from tests.bigrams import corpus_of, model_of, sentences
+from tests.files import write
 
 VALID = "w0 zebra w3 <unk>\nw1, ёжик zebra\n"
 NEW = ["zebra", "w1,", "ёжик", "zebra"]

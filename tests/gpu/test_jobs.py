@@ -129,7 +129,7 @@ def test_an_h100_with_driver_550_is_refused_for_its_driver(null, tiny):
 
 def test_the_cause_of_an_abort_in_xla_is_shown(null):
     """When this fails, TensorFlow has learnt 10.0, and the refusal can go."""
-    code = "from lm.framework import tf; tf.function(tf.exp, jit_compile=True)(tf.ones([9]))"
+    code = "from lm.util.framework import tf; tf.function(tf.exp, jit_compile=True)(tf.ones([9]))"
     with started([[sys.executable, "-c", code]], [{"NULL_CUDA_SM": "100"}]) as (process,):
         err = process.communicate()[1]
     assert process.returncode and "does not support target 'sm_100a'" in err

@@ -13,9 +13,9 @@ from lm.training.learner import Learner
 from lm.training.planning import footprint_of
 from lm.util.framework import tf
 from tests.gpu.timeline import our_copies, steps_of
-from tests.openseq2seq.test_drop_in import EVERY_KEY
+from tests.graphs import walk
+from tests.openseq2seq.every_key import EVERY_KEY
 from tests.support import metrics, take_steps, traced_step, write_corpus
-from tests.training.test_graph import walk
 
 STEPS = ["--mode=train_eval", "--max_steps=8", "--loss_scale.initial=1024"]
 # Between them, each softmax, cell, dtype and optimizer, and every regulariser.

@@ -10,7 +10,7 @@ import pytest
 
 import lm
 from lm.inference import complete
-from tests.text.test_pieces_and_words import KINDS, Bigrams, corpus_of, model_of, sentences
+from tests.bigrams import KINDS, Bigrams, corpus_of, model_of, sentences
 
 FEW_LETTERS = ["a", "ab", "abba", "b", "ba", "bab", "a'b", "b-a", "ab,", "bé", "(ba)"]
 
@@ -45,8 +45,8 @@ def assert_exhaustive(model, text, candidates, k):
     "tokenizer", [{"kind": "char"}, {}, {"algorithm": "bpe", "vocab_size": 270}], ids=str
 )
 def test_the_words_are_those_of_exhaustive_search(tokenizer, tmp_path):
-    prob = random.Random(0)
-    lines = (prob.choices(FEW_LETTERS, range(20, 9, -1), k=5) for _ in range(300))
+    rng = random.Random(0)
+    lines = (rng.choices(FEW_LETTERS, range(20, 9, -1), k=5) for _ in range(300))
     model = model_of(
         corpus := corpus_of("".join(f"{' '.join(x)}\n" for x in lines), tmp_path, **tokenizer)
     )

@@ -14,8 +14,8 @@ import pytest
 
 import lm
 from lm.inference import ctc, fusion
+from tests.bigrams import corpus_of, model_of, sentences
 from tests.support import ROOT, execute
-from tests.text.test_pieces_and_words import corpus_of, model_of, sentences
 
 LABELS = ["", " ", "w", "0", "3"]
 WEIGHTS = {"lm_weight": 0.8, "length_bonus": 1.5, "unknown_penalty": 2.0, "frequency_discount": 0.3}

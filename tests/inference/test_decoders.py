@@ -12,8 +12,8 @@ import sentencepiece
 import lm
 from lm.data.text.tokenizer import Tokenizer
 from lm.export import recogniser
+from tests.bigrams import corpus_of, model_of, sentences
 from tests.support import execute
-from tests.text.test_pieces_and_words import corpus_of, model_of, sentences
 
 # The frames' logits are a constant of the encoder, and the joiner passes them on.
 TOY = {

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import lm
-from tests.text.test_pieces_and_words import Bigrams, corpus_of, model_of
+from tests.bigrams import Bigrams, corpus_of, model_of
 
 ROWS = [
     {"Item": "1", "Condition": 'a "b", c', "Sentence": 'w0 "w3", w24', "word": "=1+1", "note": ""},

@@ -15,7 +15,7 @@ from lm.model.spec import model_spec
 from lm.util.framework import tf
 from lm.util.tensors import map_leaves, traced
 from tests import reference
-from tests.kernels.test_cudnn import documented_cudnn
+from tests.graphs import documented_cudnn
 from tests.oracle.lines import cut_at_ends
 
 TIME, ROWS, WIDTH, UNITS = 6, 4, 8, 12

@@ -11,7 +11,7 @@ from lm.parallel.start import start
 from lm.training.learner import Learner
 from lm.training.step import Exchange
 from tests import support
-from tests.training.test_graph import walk
+from tests.graphs import walk
 
 SETTINGS = {"model.layers": [24, 12, 20], "num_gpus": 2, "model.softmax": "sampled"}
 SETTINGS |= {"model.spelling_vectors": 8, "iter_size": 2}

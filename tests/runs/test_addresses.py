@@ -9,7 +9,7 @@ import pytest
 import lm
 from lm.data.corpus.prepare import prepare
 from lm.util import urls
-from tests.corpus.test_web import TEXT, serving
+from tests.files import TEXT, serving
 from tests.support import free_port
 
 

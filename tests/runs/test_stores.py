@@ -14,7 +14,7 @@ from pyftpdlib.servers import FTPServer
 from lm import Config, UserError
 from lm.data.corpus.prepare import prepare
 from lm.runs.mirror import Remote
-from tests.corpus.test_sources import write
+from tests.files import write
 from tests.support import assert_identical, contents
 from tests.webhdfs import webhdfs
 

@@ -13,6 +13,7 @@ from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.training.learner import Learner
 from lm.util.framework import tf
+from tests.graphs import walk
 from tests.reference import VOCABULARY, random_weights
 from tests.support import traced_step
 
@@ -22,18 +23,6 @@ WORDS = 267_735
 @pytest.fixture(autouse=True)
 def _no_gpu_to_check(monkeypatch):
     monkeypatch.setattr("lm.kernels.check.difference_from_step", lambda *_: 0.0)
-
-
-def walk(graph, in_xla=False, ops=None):
-    """Each op of a graph, or of its `ops`, and of all that it calls, and whether XLA compiles it."""
-    for op in ops or graph.get_operations():
-        yield op, in_xla
-        for attribute in op.node_def.attr.values():
-            if attribute.func.name:
-                called = graph._get_function(attribute.func.name)
-                yield from walk(
-                    called.graph, in_xla or called.cached_definition.attr["_XlaMustCompile"].b
-                )
 
 
 def largest(ops):

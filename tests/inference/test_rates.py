@@ -27,8 +27,8 @@ from lm.inference.rescore import (
     tuned_for_export,
     tuned_now,
 )
-from tests.corpus.test_sources import write
-from tests.text.test_pieces_and_words import corpus_of, model_of
+from tests.bigrams import corpus_of, model_of
+from tests.files import write
 
 
 def json_lines(*rows):

@@ -6,7 +6,7 @@ import pytest
 
 from lm import Config, UserError
 from lm.data.corpus.prepare import prepare
-from tests.corpus.test_sources import tarred, write
+from tests.files import tarred, write
 
 BOOKS = {
     f"{title}.txt": f"in {i} the end\n" * 40

@@ -197,24 +197,13 @@ def test_mistakes_are_named(flags, cause, home, tiny, command):
     assert cause in command(tiny, "--logdir=run", *(f"--{x}" for x in flags.split()), code=2).err
 
 
-def test_a_new_cell_of_ours_is_a_file_and_a_line(tmp_path):
+def test_a_new_cell_of_ours_is_a_class_and_a_line(tmp_path):
     shutil.copytree(ROOT / "lm", tmp_path / "lm")
-    source = (
-        (ROOT / "examples/my_cell.py")
-        .read_text()
-        .replace("import tensorflow as tf", "from lm.framework import tf")
-    )
-    source = source.replace(
-        "from lm.parts import",
-        "from lm.parts.weights import Filled, Param\nfrom lm.parts.cells.base import Cell, gate_matrices  #",
-    )
-    (tmp_path / "lm/parts/cells/coupled.py").write_text(
-        source.replace("1.0\n", "1.0\n    leak: float = 0.5\n", 1)
-    )
-    table = tmp_path / "lm/parts/cells/__init__.py"
-    table.write_text(
-        table.read_text().replace('"gru":', '"coupled": "coupled:CoupledLSTM", "gru":')
-    )
+    example = (ROOT / "examples/my_cell.py").read_text()
+    cell = example[example.index("class ") :].replace("1.0\n", "1.0\n    leak: float = 0.5\n", 1)
+    cells = tmp_path / "lm/model/cells.py"
+    source = cells.read_text().replace("CELL = ", f"{cell}\nCELL = ")
+    cells.write_text(source.replace('"gru":', '"coupled": CoupledLSTM, "gru":'))
     model = "lm.Config(model={'cell': 'coupled', 'leak': '0.25'}).model"
     code = f"import lm; print({model}.leak, {model}.forget_bias)"
     with working_in(tmp_path):

@@ -18,7 +18,7 @@ from lm.data.text import english
 from lm.data.text.numbers import WORDS, SpokenNames
 from lm.data.text.spoken import Spoken
 from lm.data.text.tokenizer import Tokenizer
-from tests.text.test_pieces_and_words import LINES, corpus_of, model_of, table
+from tests.bigrams import LINES, corpus_of, model_of, table
 
 SETTINGS = {"split_sentences": True, "spell_out": True, "drop_punctuation": True, "case": "upper"}
 PARAGRAPH = """“Mr. Darcy came in 1813,” she said. “It wasn’t

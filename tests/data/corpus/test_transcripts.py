@@ -6,7 +6,7 @@ from lm import Config, UserError
 from lm.data.corpus import reading, sources
 from lm.data.corpus.files import File
 from lm.inference import inputs
-from tests.corpus.test_sources import write
+from tests.files import write
 
 SAID = "THE TIDE IS OUT\nWE CAN WALK ACROSS\nBRING A LAMP\n"
 SRT = """1

@@ -14,7 +14,7 @@ from lm.inference import nbest, rescore
 from lm.inference.nbest import Groups
 from lm.inference.rescore import Ngram, read_tuned, tune_weights
 from lm.runs.folder import RunFolder
-from tests.corpus.test_sources import write
+from tests.files import write
 
 
 @pytest.fixture(scope="module")

@@ -24,10 +24,10 @@ from lm.tasks.classifier.labelled import LabelledText
 from lm.util.framework import tf
 from lm.util.tensors import map_leaves
 from tests import support
+from tests.graphs import walk
 from tests.oracle.builder import BatchBuilder
 from tests.oracle.classes import TextBatches
 from tests.oracle.negatives import Sampler
-from tests.training.test_graph import walk
 
 WORDS = 267_735
 # Settings, and the number of replicas.

@@ -1,6 +1,5 @@
 """Labelled text in each form that people keep it in."""
 
-import csv
 import gzip
 import json
 import shutil
@@ -12,32 +11,13 @@ import pytest
 
 import lm
 from lm.data.corpus import sources
-from lm.data.corpus.prepare import prepare
 from lm.data.text.tokenizer import Tokenizer
 from lm.tasks.classifier.examples import encode_document
-from lm.tasks.classifier.labelled import LabelledText
 from lm.util.errors import Damaged
+from tests.files import content, prepared, write_table
 
 ROWS = [(f'a "b", c{i % 5}\nd', [1, 2, 10][i % 3]) for i in range(30)]
 EXPECTED = Counter((" ".join(text.split()), str(label)) for text, label in ROWS)
-
-
-def prepared(root, **data):
-    return prepare(lm.Config(task="classifier", data_root=root, data=data), reader=LabelledText())
-
-
-def content(corpus, *splits):
-    found = Counter()
-    for examples in map(corpus.examples, splits or corpus.sizes):
-        for ids, label in zip(examples.texts(), examples.labels, strict=True):
-            found[corpus.tokenizer.decode(ids[:-1]), corpus.classes[label]] += 1
-    return found
-
-
-def write_table(path, rows, header=("text", "label"), **options):
-    with path.open("w", newline="", encoding="utf-8-sig") as out:
-        csv.writer(out, **options).writerows([header, *rows])
-    return path
 
 
 def write_folders(root, rows):

@@ -14,7 +14,7 @@ from lm.data.corpus.prepare import prepare
 from lm.kernels import builds
 from lm.parallel import slurm
 from lm.util import machine
-from tests.corpus.test_sources import tarred
+from tests.files import tarred
 from tests.support import ROOT, execute
 
 

@@ -6,8 +6,6 @@ import hashlib
 import io
 import json
 import lzma
-import tarfile
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -18,6 +16,7 @@ import pytest
 from lm import Config, UserError
 from lm.data.corpus import reading, wikitext
 from lm.data.corpus.prepare import prepare
+from tests.files import tarred, write, zipped
 from tests.support import contents, free_port, web_server
 
 TEXTS = {
@@ -25,13 +24,6 @@ TEXTS = {
     "valid": "the shop is new\n",
     "test": "the end\n",
 }
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
 
 
 def each(name, change=str):
@@ -47,24 +39,6 @@ def parquet(content):
     pyarrow.parquet.write_table(
         pyarrow.table({"text": [line and f"{line}\n" for line in content.splitlines()]}), out
     )
-    return out.getvalue()
-
-
-def zipped(files):
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return out.getvalue()
-
-
-def tarred(files):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w:gz") as archive:
-        for name, content in files.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content.encode())
-            archive.addfile(info, io.BytesIO(content.encode()))
     return out.getvalue()
 
 

@@ -15,8 +15,7 @@ from lm.inference import inputs
 from lm.inference.score import _cell
 from lm.runs.folder import RunFolder
 from lm.tasks.classifier import examples, labelled
-from tests.classifier.test_labelled_text import content, prepared, write_table
-from tests.corpus.test_sources import write
+from tests.files import content, prepared, write, write_table
 
 
 def test_a_classifier_reads_all_of_a_long_text(classifier_run, tmp_path):

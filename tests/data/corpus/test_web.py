@@ -1,19 +1,14 @@
 """Web servers as they are. Each is started here."""
 
-import contextlib
 import gzip
 import time
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from lm import Config, UserError
 from lm.data.corpus import web
 from lm.data.corpus.prepare import prepare
-from tests.corpus.test_sources import tarred, zipped
-from tests.support import serve
-
-TEXT = "".join(f"line {i} of the text\n" for i in range(400)).encode()
+from tests.files import TEXT, serving, tarred, zipped
 
 
 @pytest.fixture(autouse=True)
@@ -22,23 +17,6 @@ def _quick_and_direct(monkeypatch):
     for name in ("http_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
-
-
-def serving(answer):
-    """`answer(path, headers)` gives a status, headers, and the body or its parts."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = answer(self.path, self.headers)
-            self.send_response(status)
-            size = {"Content-Length": len(body)} if isinstance(body, bytes) else {}
-            for name, value in (size | headers).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            with contextlib.suppress(ConnectionError):
-                self.wfile.writelines([body] if size else body)
-
-    return serve(Handler)
 
 
 def text_at(url):

@@ -1,87 +1,32 @@
 """Pieces and words, over an engine that is a table of bigrams and so needs no training."""
 
 import collections
-import io
 import json
 import math
 import random
 import tracemalloc
 import unicodedata
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import sentencepiece
 from hypothesis import given
-from hypothesis import strategies as st
 
 import lm
-from lm.data.corpus.prepare import prepare
 from lm.data.text import pieces
 from lm.data.text.tokenizer import word_of_each_token
 from lm.evaluation.perplexity import file_text
 from lm.inference import score
-from lm.inference.engines import Scores
-from lm.inference.inputs import Item
-from lm.inference.score import LineScorer, _cell, as_json, as_table, score_items
-from lm.openseq2seq.processed import REPLACEMENTS
-
-WORDS = ["and", "the", "said", "Alice", "Mock Turtle", "Queen", "went", "don 't", "x-ray"]
-
-
-class Bigrams:
-    state_size = 1
-
-    def __init__(self, corpus, smoothing=1e-6):
-        self.ends = corpus.tokenizer.ends_a_word
-        ids, self.eos = corpus.ids("train").astype(int), corpus.tokenizer.eos
-        counts = np.full([len(corpus.tokenizer)] * 2, smoothing)
-        np.add.at(counts, (ids[:-1], ids[1:]), 1)
-        self.table = np.log(counts / counts.sum(1, keepdims=True)).astype(np.float32)
-
-    def read(self, ids, state):
-        return state
-
-    def step(self, ids, state):
-        return self.table[ids], state
-
-    def score(self, ids, segments, detailed):
-        inputs = np.append(np.int32(self.eos), ids[:-1])
-        inputs[segments[:, 0]] = self.eos
-        details = np.stack([np.ones(len(self.table)), np.exp(self.table) @ self.ends], 1)
-        return Scores(self.table[inputs, ids], details.astype("f4")[inputs] if detailed else None)
-
-
-def corpus_of(text, folder, foreign=None, **tokenizer):
-    (folder / "text").write_text(text)
-    if foreign is not None:
-        model = io.BytesIO()
-        options = {"vocab_size": 60, "hard_vocab_limit": False, "minloglevel": 2, **foreign}
-        sentencepiece.SentencePieceTrainer.train(
-            input=folder / "text", model_writer=model, **options
-        )
-        (folder / "model").write_bytes(model.getvalue())
-        tokenizer["model"] = str(folder / "model")
-    return prepare(
-        lm.Config(data_root=folder / "text", tokenizer={"kind": "sentencepiece", **tokenizer})
-    )
-
-
-def sentences(end="\n"):
-    prob = random.Random(0)
-    return "".join(" ".join(prob.choices(WORDS, k=6)) + end for _ in range(400))
-
-
-KINDS = {
-    "word": {"kind": "word"},
-    "rewritten": {"kind": "word", "replacements": REPLACEMENTS},
-    "char": {"kind": "char"},
-    "unigram": {},
-    "bpe, rewritten": {"algorithm": "bpe", "vocab_size": 320, "replacements": REPLACEMENTS},
-    "foreign": {"foreign": {}},
-    "spaces as suffixes": {"foreign": {"treat_whitespace_as_suffix": True}},
-    "across spaces": {"foreign": {"split_by_whitespace": False}},
-}
+from lm.inference.score import _cell, as_json
+from tests.bigrams import (
+    KINDS,
+    LINES,
+    corpus_of,
+    model_of,
+    results,
+    sentences,
+    table,
+)
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -94,47 +39,6 @@ def only_for(*kinds):
 
 
 WITHIN_WORDS = [kind for kind in KINDS if kind != "across spaces"]
-
-
-def model_of(corpus):
-    folder = SimpleNamespace(
-        tokenizer=corpus.tokenizer, counts=corpus.counts, path=corpus.folder, is_export=True
-    )
-    model = lm.LanguageModel(lm.Config(), folder)
-    model._engine, model._stored = Bigrams(corpus), SimpleNamespace(step=0, checksum=None)
-    return model
-
-
-def results(corpus, line, detailed=False):
-    scorer = LineScorer(corpus.tokenizer, Bigrams(corpus))
-    return score_items([Item({"text": line}, [line], False)], lambda x: scorer(x, detailed), None)
-
-
-def table(corpus, line):
-    rows = as_table(results(corpus, line, True), corpus.tokenizer)
-    return [row[:-1].split("\t") for row in rows][1:]
-
-
-ODD = [
-    *WORDS,
-    " ",
-    " ",
-    "\u00a0",
-    "\t",
-    "\u2028",
-    "\u3000",
-    "\u2581",
-    "\u200b",
-    "e\u0301",
-    "\ufb01",
-    "<eos>",
-    "=",
-    "@-@",
-]
-LINES = st.lists(
-    st.sampled_from(ODD)
-    | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n"), max_size=3)
-).map("".join)
 
 
 @given(LINES)
@@ -170,7 +74,10 @@ def test_a_prompts_last_space_does_not_change_the_next_word(corpus, prompt):
 def test_a_prompts_last_space_ends_its_word(corpus, prompt):
     model = model_of(corpus)
     assert model.generate("Ali ", max_tokens=3).startswith(("Ali ", "Ali\n"))
-    assert model.next_token_probs(prompt).sum() == pytest.approx(1, abs=1e-5)
+    probs, tokenizer = model.next_token_probs(prompt), corpus.tokenizer
+    assert probs.sum() == pytest.approx(1, abs=1e-5)
+    if tokenizer.begins_word.any() and not tokenizer.spaces_follow:
+        assert (probs[~tokenizer.begins_word].sum() == 0) == prompt.endswith(" ")
 
 
 def test_a_space_at_a_lines_end_costs_nothing_unless_the_corpus_had_them(corpus, tmp_path):
@@ -183,8 +90,8 @@ def test_a_space_at_a_lines_end_costs_nothing_unless_the_corpus_had_them(corpus,
 
 
 def test_a_model_of_text_without_spaces_keeps_one(tmp_path):
-    prob = random.Random(0)
-    text = "".join("".join(prob.choices("一丁七万丈三", k=9)) + "\n" for _ in range(300))
+    rng = random.Random(0)
+    text = "".join("".join(rng.choices("一丁七万丈三", k=9)) + "\n" for _ in range(300))
     tokenizer = corpus_of(text, tmp_path).tokenizer
     assert [tokenizer.decode(tokenizer.encode(x)) for x in ("一 丁", "一\u2581丁")] == [
         "一 丁",
