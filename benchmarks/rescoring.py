@@ -17,7 +17,7 @@ from benchmarks.turns import spread
 ROUNDS = 3
 KENLM = """
 import sys, kenlm
-from lm.inference.rescoring.lists import read_lists
+from lm.inference.nbest import read_lists
 model = kenlm.Model(sys.argv[2])
 for key, group in read_lists(sys.argv[1], "utf-8", True).items():
     print(key, max(group, key=lambda x: x.acoustic_score + 0.5 * model.score(x.text)).text)

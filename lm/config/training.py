@@ -1,4 +1,4 @@
-"""The settings of the update, and of the processes that share it. Each rule and schedule adds its own."""
+"""The settings of the update, and of the processes that share it. Each optimizer and schedule adds its own."""
 
 from typing import Annotated, Literal
 
@@ -39,7 +39,7 @@ class OptimizerSettings(GroupWithParts):
     slots = (OPTIMIZER,)
 
     kind: Annotated[str, OPTIMIZER, Is.FIXED | Is.COMMON] = "adam"
-    """The update rule; muon takes the recurrent layers' matrices and leaves the rest to Adam"""
+    """The optimizer; muon takes the recurrent layers' matrices and leaves the rest to Adam"""
     learning_rate: Annotated[NonNegativeFloat, Is.COMMON] = 1e-3
     """The rate at the schedule's peak"""
     weight_decay: NonNegativeFloat | None = None
@@ -85,9 +85,9 @@ class ScheduleSettings(GroupWithParts):
 
 class Averaging(Group):
     kind: Annotated[Literal["none", "moving", "asgd"], Is.FIXED] = "none"
-    """Evaluate and export a moving average of the weights, or averaged SGD's plain mean"""
+    """Evaluate and export an exponential moving average (EMA) of the weights, or averaged SGD's plain mean"""
     decay: Annotated[Rate, when("averaging.kind", "moving")] = 0.999
-    """Decay of the moving average"""
+    """Decay of the EMA"""
     patience: Annotated[PositiveInt, In.TRAIN_EVAL, BY_ASGD] = 5
     """asgd starts once validation is worse than the best of more than this many checks ago"""
     start_step: Annotated[NonNegativeInt | None, BY_ASGD] = None
