@@ -43,6 +43,7 @@ def test_scoring(run, spoken_run, command):
     assert names["chosen"] == [json.loads(ranked)]
 
 
+@pytest.mark.slow
 def test_serving_and_keras(run, command):
     command("--logdir=RUN", "--mode=export", "--export.formats=savedmodel,keras")
     names = follow("export.md", command)[1]

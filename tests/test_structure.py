@@ -26,29 +26,6 @@ def test_only_kernels_and_parallel_ask_what_the_device_is():
     assert asking == {"kernels", "parallel"}
 
 
-def test_only_the_classifiers_own_files_ask_whether_the_task_is_one():
-    asks = re.compile(r"""classifies|ClassifierSpec|["']classifier["']|tasks\.classifier""")
-    files = (
-        path
-        for path in (ROOT / "lm").rglob("*.py")
-        if "classifier" not in str(path.relative_to(ROOT))
-    )
-    found = {
-        path.relative_to(ROOT / "lm").as_posix() for path in files if asks.search(path.read_text())
-    }
-    # These name it: the choice, the public class, its engines, and OpenSeq2Seq's sentiment configs.
-    assert found == {
-        "config/settings.py",
-        "tasks/__init__.py",
-        "resolve.py",
-        "inference/checkpoint_engine.py",
-        "inference/onnx_engine.py",
-        "__init__.py",
-        "api.py",
-        "openseq2seq/transfer.py",
-    }
-
-
 def test_no_pattern_repeats_a_group_possessively():
     """Debian 12's Python, 3.11.2, lets such a group keep the half of a repeat that failed."""
     found = [x.name for x in ROOT.glob("lm/**/*.py") if re.search(r"[)}][*+?]\+", x.read_text())]

@@ -202,7 +202,7 @@ THREADS = 2
 """Each builds whole steps."""
 ALIGNMENT = 64
 """TensorFlow aborts on memory that starts elsewhere. A mapped file starts on a page."""
-StepSpec = TypeVar("Order", bound=tuple[Any, ...])
+Spec = TypeVar("Spec", bound=tuple[Any, ...])
 ControlsAt = Callable[[int], Sequence[float]]
 """For a step: the numbers that travel with its batch, such as the learning rate."""
 
@@ -214,18 +214,18 @@ class HostBatch(Protocol):
     def touched(self) -> Tensor | None: ...
 
 
-class Pipeline(ABC, Generic[StepSpec]):
+class Pipeline(ABC, Generic[Spec]):
     sharding: Sharding
     steps_per_epoch: int
     tokens_a_row: float
     """In a usual step."""
 
     @abstractmethod
-    def step_spec(self, step: int) -> StepSpec:
+    def step_spec(self, step: int) -> Spec:
         """The step's row of the table."""
 
     @abstractmethod
-    def builder(self, replicas: Sequence[int]) -> Callable[[StepSpec], Sequence[HostBatch]]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[Spec], Sequence[HostBatch]]:
         """What the `map` runs: from a row of the table to a batch for each of these replicas."""
 
     @abstractmethod

@@ -492,7 +492,7 @@ class Rescored(NamedTuple):
     """For each utterance: its best hypothesis's `id`, `text`, `acoustic_score` and other fields, with
     the model's `log_prob` and the `total_score`."""
     weights: dict[str, float]
-    nbest: dict[str, Any] | None
+    error_rates: dict[str, Any] | None
     """If there were references."""
 
 

@@ -30,7 +30,7 @@ class StepMetrics(NamedTuple):
     loss: float
     """The mean since `clear_log`."""
     grad_norm: float
-    state: float
+    loss_scale: float
     updates: int
     skipped: int
     skipped_in_a_row: int

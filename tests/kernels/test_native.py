@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lm import Config, places
+from lm import Config
 from lm.cli import build_kernels
 from lm.kernels import builds, native
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax
@@ -162,7 +162,8 @@ def test_training_says_which_kernels_it_has(library, tiny, command, tmp_path, mo
     assert f"C++ for {library.variant.name}" in command(*flags).err
     off = command(*flags, "--use_cpp_kernels=false").err
     assert "compiled loop" in off and "lstm-lm-kernels" not in off
-    monkeypatch.setattr(places, "cpu_instructions", frozenset)
+    for module in ("lm.util.machine", "lm.kernels.builds"):
+        monkeypatch.setattr(f"{module}.cpu_instructions", frozenset)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     bare = command(*flags, "--dtype=mixed_bfloat16").err
     assert all(x in bare for x in ("compiled loop", "lstm-lm-kernels", "neither avx512_bf16"))

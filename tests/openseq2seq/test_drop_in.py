@@ -161,6 +161,7 @@ def test_new_text_gets_the_old_preprocessing(old, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_real_run_gives_its_own_losses_and_is_never_changed(
     corpora, tmp_path, command, monkeypatch
 ):

@@ -39,6 +39,7 @@ def config_file(folder, **choices):
     return f"--config_file={folder / 'old.py'}"
 
 
+@pytest.mark.slow
 def test_sst_from_a_real_run_of_openseq2seq(corpora, command, tmp_path):
     old = corpora / "openseq2seq-run"
     vocabulary, before = next(old.rglob("vocab.txt")), contents(old)

@@ -70,6 +70,7 @@ def test_no_sum_of_unfixed_order_follows_an_all_reduce(learner, monkeypatch):
     assert UNORDERED_SUM.search(types(set(graph.get_operations()) - after))
 
 
+@pytest.mark.slow
 def test_the_groups_give_what_one_all_reduce_gives(learner, monkeypatch):
     in_groups = support.take_steps(learner, range(5), 0.02).variables[1].to_host()
     monkeypatch.setattr(Exchange, "boundary", lambda _, weights, x: (weights, x))

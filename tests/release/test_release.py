@@ -17,7 +17,7 @@ from lm.cli import arguments
 from lm.config import files
 from lm.config.settings import SETTINGS
 from lm.data.corpus.prepare import prepare
-from lm.data.text import numbers, pieces
+from lm.data.text import pieces
 from lm.data.text.tokenizer import Tokenizer
 from lm.runs.folder import RunFolder
 from tests.release.record import COMMON
@@ -99,7 +99,9 @@ def test_a_run_resumes_on_its_own_pieces_where_others_would_be_learnt_now(
 @pytest.mark.parametrize("release", ["v3"])
 @pytest.mark.parametrize("name", ["adaptive-mogrifier-sentencepiece", "sampled-gru-spoken"])
 def test_a_runs_corpus_is_prepared_again_by_the_rules_that_it_had(stored, name, monkeypatch):
-    monkeypatch.setattr(numbers, "check", pytest.fail)  # Its language may be refused by now.
+    monkeypatch.setattr(
+        "lm.data.text.spoken.check_language", pytest.fail
+    )  # Its language may be refused by now.
     run = RunFolder(name)
     config = run.config.model_copy(update={"logdir": name, "processed_data_folder": "anew"})
     _, corpus = resolve.corpus_for(config)

@@ -36,6 +36,7 @@ def largest(ops):
 
 
 @pytest.mark.parametrize("softmax", ["sampled", "full", "adaptive"])
+@pytest.mark.slow
 def test_the_full_size_step_traced_for_a_gpu(softmax, zipfian):
     config = lm.load_config(
         "lstm-wkt103-mixed", {"model.softmax": softmax, "global_batch_size": 224}

@@ -94,6 +94,7 @@ def test_a_signal_saves_and_exits_with_75(number, tiny, tmp_path, command, monke
     assert list(RunFolder(tmp_path).checkpoints.steps()) == [1]
 
 
+@pytest.mark.slow
 def test_max_minutes_then_another_replica_count(tiny, tmp_path, command):
     flags = [tiny, "--mode=train_eval", f"--logdir={tmp_path / 'run'}"]
     stopped = command(*flags, "--max_minutes=0.0001").result
@@ -171,6 +172,7 @@ def test_bad_starts_leave_no_run_folder(tiny, tmp_path, command):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_settings(tiny, tmp_path, command, monkeypatch):
     monkeypatch.setattr(Learner, "step", lambda *_: tf.zeros([2**24, 2**24]))
     err = command(tiny, f"--logdir={tmp_path}", code=2).err

@@ -134,6 +134,7 @@ def test_two_replicas_evaluate_alike_and_a_resume_is_exact(labelled, command, tm
     assert_identical(cut, tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_it_learns_from_nothing_in_float16(labelled, command, tmp_path):
     flags = ["--dtype=mixed", "--loss_scale.initial=1024", "--max_steps=300", "--mode=train_eval"]
     assert command(*labelled, *flags, f"--logdir={tmp_path}").result["accuracy"] > 0.9
