@@ -99,9 +99,8 @@ def test_a_run_resumes_on_its_own_pieces_where_others_would_be_learnt_now(
 @pytest.mark.parametrize("release", ["v3"])
 @pytest.mark.parametrize("name", ["adaptive-mogrifier-sentencepiece", "sampled-gru-spoken"])
 def test_a_runs_corpus_is_prepared_again_by_the_rules_that_it_had(stored, name, monkeypatch):
-    monkeypatch.setattr(
-        "lm.data.text.spoken.check_language", pytest.fail
-    )  # Its language may be refused by now.
+    # Its language may be refused by now.
+    monkeypatch.setattr("lm.data.text.spoken.check_language", pytest.fail)
     run = RunFolder(name)
     config = run.config.model_copy(update={"logdir": name, "processed_data_folder": "anew"})
     _, corpus = resolve.corpus_for(config)
