@@ -354,7 +354,7 @@ class Recipe:
     def _explained(self, config: Config, outline: Outline, tokens: int, vocabulary: int) -> str:
         model = config.model
         hardware = self.hardware
-        machine = f"{hardware.cores} CPU cores"
+        machine = f"CPU cores ({hardware.cores})"
         if hardware.compute_capability:
             machine = f"GPUs ({hardware.replicas}), for which the rules are extrapolated"
         epochs = two_digits(outline.read / tokens)
