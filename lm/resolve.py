@@ -28,7 +28,6 @@ from lm.openseq2seq import config as old_config
 from lm.openseq2seq import processed as old_processed
 from lm.openseq2seq import run as old_run
 from lm.parallel import launch
-from lm.recipe import Recipe
 from lm.runs.exported import ExportFolder, ModelFolder, model_folder
 from lm.runs.folder import RunFolder
 from lm.setting import In
@@ -238,6 +237,8 @@ def corpus_for(
     """Prepare the corpus. The config comes back with nothing left to derive, and with `load_model` as a
     local folder in our own format."""
     packages.require_tensorflow("Preparing and training")
+    from lm.recipe import Recipe
+
     if config.derive:
         config = _based(merge.given_in(config), trust_code, bool(texts))
     if config.derive and (fixed := task_of(config).fixed_recipe):
