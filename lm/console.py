@@ -121,7 +121,7 @@ def shows_bars() -> bool:
 def progress(
     title: str, total: int | None, *, start: int = 0, plain_lines: bool = True
 ) -> Iterator[Callable[..., None]]:
-    """Yield `update(done, detail="")`: a bar on a terminal, an occasional plain line elsewhere."""
+    """Yield `update(done, detail="", total=total)`: a bar on a terminal, and elsewhere a few lines."""
     if shows_bars():
         from rich import progress as bars
         from rich.console import Console
@@ -136,12 +136,14 @@ def progress(
         console = Console(stderr=True)
         with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(hidden(title), total=total, completed=start, detail="")
-            yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
+            yield lambda done, detail="", total=None: bar.update(
+                task, completed=done, detail=detail, total=total
+            )
         return
 
     last_line = time.monotonic()
 
-    def update(done: int, detail: str = "") -> None:
+    def update(done: int, detail: str = "", total: int | None = total) -> None:
         nonlocal last_line
         if plain_lines and time.monotonic() - last_line > PLAIN_LINE_SECONDS:
             last_line = time.monotonic()

@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 import functools
+import math
+import operator
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -36,6 +39,7 @@ class Trainer:
     ) -> None:
         self.run, self.replicas = beginning.run, beginning.replicas
         self.options, self.stopper, self._kept = beginning.options, stopper, beginning.kept
+        self._deadline: timing.Deadline | None = None
         self._status, self._untold = "", list[dict[str, Any]]()
         self._resume(beginning, config, corpus)
 
@@ -73,7 +77,9 @@ class Trainer:
             progress.react(self._validate(), config)  # The model to beat.
         self._commit()
         stopped = self._call_back()
-        scheduled = validation_steps(config, learner.steps_per_epoch, total if validates else 0)
+        scheduled = validation_steps(
+            config, learner.steps_per_epoch, sys.maxsize if validates else 0
+        )
         validations = (step for step in scheduled if step > progress.step)
         next_validation = next(validations, None)
         inputs = self._inputs()
@@ -93,6 +99,8 @@ class Trainer:
                     self._report(clear=due(config.print_loss_steps))
                 elif due(config.loss_scale.max_skips):
                     self._checked_reading()
+                self._correct_length_if_due()
+                total = learner.total_steps
                 if progress.step == next_validation:
                     next_validation = next(validations, None)
                     progress.react(self._validate(), config)
@@ -102,10 +110,20 @@ class Trainer:
                 stopped = stopped if stopped == "signal" else asked or stopped
                 if due(config.cluster.commit_steps) or stopped == REGROUP:
                     self._commit()
-                show(progress.step, self._status)
+                show(progress.step, self._status, total)
         if finished():
             return "early_stopping" if progress.step < total else None
         return stopped
+
+    def _correct_length_if_due(self) -> None:
+        """Once, at a report: the last one within a fifth of the run, and before any checkpoint."""
+        config, step = self.config, self.progress.step
+        if not (self._deadline and config.print_loss_steps and step % config.print_loss_steps == 0):
+            return
+        last = min(self.learner.total_steps / 5, config.save_checkpoint_steps or math.inf)
+        if step + config.print_loss_steps > last:
+            timing.correct_length(self.learner, self.progress, self._deadline)
+            self._deadline = None
 
     def _controls(self, progress: Progress, step: int) -> tuple[float, bool]:
         learner = self.learner
@@ -113,15 +131,15 @@ class Trainer:
         return rate * progress.rate_factor, progress.averages(self.config, step)
 
     def _inputs(self) -> Iterator[StepInput]:
-        """The controls are sent ahead with the batches, so a validation that changes them begins a
-        new feed."""
+        """The controls are sent ahead with the batches, so whatever changes them begins a new feed."""
         progress = self.progress
+        deciding = operator.attrgetter("rate_factor", "averaging", "total_steps")
         while True:
             sent = copy.copy(progress)
             steps = range(progress.step, self.learner.total_steps)
             for given in self.learner.feed(steps, functools.partial(self._controls, sent)):
                 yield given
-                if (progress.rate_factor, progress.averaging) != (sent.rate_factor, sent.averaging):
+                if deciding(progress) != deciding(sent):
                     break
 
     def _report(self, clear: bool) -> None:
@@ -183,6 +201,7 @@ class Trainer:
         return "callback" if self.replicas.total(any(answers))[0] else None
 
     def _save(self) -> None:
+        self._deadline = None  # Every checkpoint of a run has the same length.
         self._checked_reading()
         with self.meter.paused():
             checkpoint = Checkpoint(dataclasses.asdict(self.progress), self.learner.snapshot())
@@ -284,7 +303,7 @@ class Trainer:
         if replicas.is_elastic:
             self._kept.take_from(run, replicas)
         with self.meter.paused():
-            timing.set_length(learner, progress, options.validates)
+            self._deadline = timing.set_length(learner, progress, options.validates)
         summary.announce(learner, options.mode)
         if progress.rate_factor != 1 and "optimizer.learning_rate" in found.changed:
             say("The new learning rate undoes the earlier cuts on plateaus.")

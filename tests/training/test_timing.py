@@ -38,3 +38,16 @@ def test_minutes_fix_the_steps_once(speed, tiny, command, tmp_path):
     assert_identical(tmp_path / "timed", tmp_path / "counted")
     longer = command(timed, "--continue_learning", "--train_minutes=2")
     assert longer.result["step"] in (2 * steps - 1, 2 * steps)  # Each is rounded up.
+
+
+def test_a_disturbed_timing_is_corrected_while_the_rate_holds(
+    speed, tiny, command, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(timing, "step_seconds", lambda *_: 3 * speed.seconds)
+    monkeypatch.setattr("lm.training.meter.time", timing.time)
+    flags = [tiny, "--schedule.kind=polynomial", "--schedule.hold_fraction=0.4"]
+    timed, counted = (f"--logdir={tmp_path / name}" for name in ("timed", "counted"))
+    steps = command(*flags, timed, "--train_minutes=1").result["step"]
+    assert 50 < speed.now < 55
+    command(*flags, counted, f"--max_steps={steps}")
+    assert_identical(tmp_path / "timed", tmp_path / "counted")
