@@ -3,7 +3,7 @@
     python -m benchmarks.sweep FOLDER --corpora=CORPORA [--texts=alice,code] [--fixed | --source=RUN]
 
 sweep.csv lists the fixed recipes with their results, and `--fixed` trains them again. With `--source`, a
-model of the novels, it sweeps the rate and the dropout of fine-tuning that.
+model of the novels, it sweeps the rate of fine-tuning that.
 
 CORPORA holds `novels.tar.xz`, `other-scripts/` and `wikitext-103-raw/`. A budget is in seconds of steps on
 two cores of a Zen 5 EPYC, by the model of a step's cost below, so the results do not depend on this
@@ -35,8 +35,8 @@ from lm.training.schedule import learning_rate
 
 STEPS_SHARE = 105 / 120
 """Of `train_minutes`. The rest goes to compiling and validating."""
-FINE_TUNING = [("alice", 10), ("alice", None), ("code", 10)]
-RATES, DROPOUTS = (0.001, 0.002, 0.004, 0.008), (0.1, 0.3, 0.5)
+FINE_TUNING = [("alice", None), ("code", 10)]
+RATES = (0.0005, 0.001, 0.002, 0.004)
 
 
 def texts(corpora, folder):
@@ -175,11 +175,7 @@ def main():
     paths = texts(args.corpora, args.folder)
     names = args.texts.split(",") if args.texts else paths
     if args.source:
-        changes = [
-            {},
-            *({"optimizer.learning_rate": x} for x in RATES),
-            *({"dropout.output": x} for x in DROPOUTS),
-        ]
+        changes = [{}, *({"optimizer.learning_rate": x} for x in RATES)]
         for (name, seconds), change in itertools.product(FINE_TUNING, changes):
             if name in names:
                 found = kept(
