@@ -81,4 +81,5 @@ def test_sentencepiece_round_trips_real_text_and_a_model_trains(name, corpora, t
 
 def test_japanese_under_the_word_tokenizer_suggests_sentencepiece(corpora, command):
     flags = [f"--data_root={corpora / 'other-scripts/ja_ud_gsd.txt'}", "--mode=prepare"]
+    flags.append("--tokenizer.kind=word")
     assert "--tokenizer.kind=sentencepiece" in command(*flags, code=2).err

@@ -101,7 +101,7 @@ def model_of(corpus):
         tokenizer=corpus.tokenizer, counts=corpus.counts, path=corpus.folder, is_export=True
     )
     model = lm.LanguageModel(lm.Config(), folder)
-    model._engine, model._stored = Bigrams(corpus), SimpleNamespace(step=0, checksum=None)
+    model._engine, model._saved = Bigrams(corpus), SimpleNamespace(step=0, checksum=None)
     return model
 
 

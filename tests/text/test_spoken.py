@@ -220,7 +220,7 @@ def test_fine_tuning_adds_to_the_word_list_and_damage_is_noticed(tmp_path):
     first = corpus_of("old words\n" * 99, tmp_path)
     (tmp_path / "more").write_text("new words\n" * 99)
     second = prepare(lm.Config(data_root=tmp_path / "more"), first.tokenizer)
-    second.inherit(first)
+    second.inherit(first.tokenizer, first.seen_once)
     assert second.tokenizer.word_list.split() == ["new", "old", "words"]
     (second.folder / "words.txt").write_text("words\n")
     with pytest.raises(lm.UserError, match=r"words\.txt"):
