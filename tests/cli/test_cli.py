@@ -125,6 +125,7 @@ def test_every_shipped_config_trains(name, command, tmp_path):
     flags += ["--model.num_sampled=50", "--model.cutoffs=20,60,120", "--loss_scale.initial=1024"]
     flags += ["--max_steps=150", "--print_loss_steps=15", f"--logdir={tmp_path / 'run'}"]
     flags += ["--tokenizer.vocab_size=None"] * (name == "lstm-pretrain")  # The text has too few.
+    flags += ["--data.max_train_tokens=80"] * config.derive  # It refuses a text of 40 tokens.
     if config.task == "classifier":
         flags += [f"--data_root={write_labelled(tmp_path / 'labelled', (12, 3))}", "--bptt=2"]
     command(f"--config_file={name}", *flags)
