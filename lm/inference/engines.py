@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from rapidfuzz.distance.Prefix import similarity as common_prefix_length
 
 from lm.data.text.tokenizer import Floats, Ids, Tokenizer
 from lm.evaluation.segments import Segments, inputs_for
@@ -53,6 +52,8 @@ StepOutput = tuple[Floats, Floats | None, Floats]
 
 def shared_fraction(ids: Ids, segments: Segments) -> float:
     """The share of the tokens that lie in a prefix which an earlier segment has too."""
+    from rapidfuzz.distance.Prefix import similarity as common_prefix_length
+
     lines = sorted(ids[start:stop].tolist() for start, stop in segments[:MOST_SEGMENTS].tolist())
     common = sum(itertools.starmap(common_prefix_length, itertools.pairwise(lines)))
     return common / max(1, sum(map(len, lines)))

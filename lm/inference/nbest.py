@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from rapidfuzz.distance import Levenshtein
 
 from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
@@ -390,6 +389,8 @@ def _advanced(
 
 def _aligned(reference: Marked, texts: list[str], units: Units) -> list[tuple[int, int]]:
     """For each text, its fewest errors and the reference's length with those."""
+    from rapidfuzz.distance import Levenshtein
+
     if all(isinstance(part, Words) and not part.is_optional for part in reference):
         truth = units(as_said(reference))
         return [(Levenshtein.distance(truth, units(text)), len(truth)) for text in texts]

@@ -168,7 +168,7 @@ def test_an_installed_package_trains_a_users_cell_on_1_and_3_replicas(tmp_path, 
 @pytest.mark.parametrize(("end", "code"), [("pass", 0), ("1 / 0", 1), ("os.abort()", -6)])
 def test_native_messages_are_dropped_only_if_all_goes_well(end, code):
     source = (
-        f"import os, lm.framework\nwith lm.framework.quiet(): os.write(2, b'the' b' cause'); {end}"
+        f"import os, lm.util.framework as f\nwith f.quiet(): os.write(2, b'the' b' cause'); {end}"
     )
     assert ("the cause" in execute(sys.executable, "-c", source, code=code)[1]) == bool(code)
 

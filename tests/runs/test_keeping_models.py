@@ -84,8 +84,10 @@ def test_an_export_folder_always_holds_one_whole_export(trained, command, monkey
         in command(*flags, "--export.formats=savedmodel").err
     )
     assert sorted(os.listdir(folder)) == [
+        "README.md",
         "counts.bin",
         "export.json",
+        "model.safetensors",
         "notes.txt",
         "savedmodel",
         "tokenizer.json",
