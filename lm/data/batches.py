@@ -1,5 +1,7 @@
 """What a batch holds, and the tf.data pipeline that brings it from the host to its replica."""
 
+from __future__ import annotations
+
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -15,9 +17,8 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.data.text.tokenizer import Ids
-from lm.model.network import Array, Lines
 from lm.util.framework import tf, use_up_notices
-from lm.util.tensors import Tensor, map_leaves, traced
+from lm.util.tensors import Array, Lines, Tensor, map_leaves, traced
 
 # What one replica reads in one step.
 #
@@ -85,7 +86,7 @@ class Sharding:
     microbatch_rows: int
 
     @staticmethod
-    def of(config: Config, replicas: int) -> "Sharding":
+    def of(config: Config, replicas: int) -> Sharding:
         most = config.batch_size_per_gpu
         size = config.global_batch_size
         if not size:

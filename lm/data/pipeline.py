@@ -12,10 +12,9 @@ from lm.config import Config
 from lm.data.batches import HOST, Batch, Mapped, Microbatch, Pipeline, Sample, Sharding
 from lm.data.text.tokenizer import Ids
 from lm.model.heads import HEAD, Layout, SampledSoftmax
-from lm.model.network import Lines
 from lm.util.errors import UserError
 from lm.util.framework import tf
-from lm.util.tensors import Scalar, Tensor, round_up, scrambled
+from lm.util.tensors import Lines, Scalar, Tensor, round_up, scrambled
 
 # A step's random draws, and each word's probability of being a negative.
 

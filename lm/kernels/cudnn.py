@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from lm.kernels.check import shaped_like
 from lm.model.cells import GRU, LSTM, Cell
-from lm.model.network import Lines, Masks
+from lm.model.network import Masks
 from lm.model.spec import Layer
 from lm.util.framework import tf
-from lm.util.tensors import Activations, LayerState, Params, Tensor, dense, f32, jit_remat
+from lm.util.tensors import Activations, LayerState, Lines, Params, Tensor, dense, f32, jit_remat
 
 # The cells that cuDNN runs, and their weights in its layout.
 #

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from lm.model.dropout import Dropout
 from lm.model.spec import INPUT_TABLE, PROJECTION, Layer, ModelSpec
@@ -12,6 +12,7 @@ from lm.util.framework import tf
 from lm.util.tensors import (
     Activations,
     LayerState,
+    Lines,
     Params,
     Scalar,
     State,
@@ -25,21 +26,6 @@ from lm.util.tensors import (
     only,
     traced,
 )
-
-Array = TypeVar("Array")
-
-
-class Lines(NamedTuple, Generic[Array]):
-    """Where `data.sentences` resets the state. A *line* is the tokens of a window between two resets."""
-
-    keep: Array
-    """[T, B] 0 where the state is reset before the id is read, else 1."""
-    places: Array
-    """[T, B, 2] each token's position in its line, and that line's number. Row b begins with
-    line b."""
-    lengths: Array
-    """[lines]"""
-
 
 # From ids to word vectors.
 

@@ -5,7 +5,17 @@ In shapes, T is time steps, B rows of the batch, and N tokens (T x B).
 
 import importlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NewType, TypeAlias, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    NamedTuple,
+    NewType,
+    TypeAlias,
+    TypeVar,
+    cast,
+)
 
 from lm.util.framework import tf
 
@@ -27,6 +37,20 @@ State: TypeAlias = tuple[LayerState, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 Nest = TypeVar("Nest")
 Carry = TypeVar("Carry")
+
+Array = TypeVar("Array")
+
+
+class Lines(NamedTuple, Generic[Array]):
+    """Where `data.sentences` resets the state. A *line* is the tokens of a window between two resets."""
+
+    keep: Array
+    """[T, B] 0 where the state is reset before the id is read, else 1."""
+    places: Array
+    """[T, B, 2] each token's position in its line, and that line's number. Row b begins with
+    line b."""
+    lengths: Array
+    """[lines]"""
 
 
 def only(params: Params, names: Iterable[str]) -> Params:

@@ -12,10 +12,11 @@ from lm.kernels import builds, native
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax
 from lm.kernels.softmax import Tokens
 from lm.model.heads import Cluster
-from lm.model.network import Lines, Masks
+from lm.model.network import Masks
 from lm.model.spec import model_spec
 from lm.util.framework import tf
 from lm.util.machine import cpu_instructions
+from lm.util.tensors import Lines
 
 WORDS = Cluster(0, 0, 1, 1)
 # Time, rows, width and units.

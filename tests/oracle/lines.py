@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lm.model.network import Lines
+from lm.util.tensors import Lines
 
 
 def cut_at_ends(inputs, eos):
