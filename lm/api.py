@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from lm.config import Config
-from lm.config.overrides import flatten
+from lm.config.settings import flatten
 from lm.trained.arguments import checked
 from lm.trained.classifier import Classifier
 from lm.trained.language_model import LanguageModel

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from lm.config import Config, effects, merge
 from lm.config.overrides import override
+from lm.config.roles import LENGTHS
 from lm.data.corpus.store import Corpus
 from lm.parallel import devices
 from lm.parallel.devices import Hardware
@@ -179,7 +180,7 @@ class Recipe:
         self.given = merge.given_in(config)
         self.hardware = devices.survey(config)
         self.speed = speed_of(self.hardware)
-        self.has_budget = any(getattr(config, name) for name in merge.LENGTHS)
+        self.has_budget = any(getattr(config, name) for name in LENGTHS)
         self.has_own_batch = not config.global_batch_size and bool(
             {"batch_size_per_gpu", "iter_size", "global_batch_size"} & self.given.keys()
         )
@@ -347,7 +348,7 @@ class Recipe:
         elif self._only_minutes and outline.in_reach > MOST_EPOCHS * tokens / 2:
             chosen |= {"num_epochs": MOST_EPOCHS, "train_minutes": config.train_minutes}
         whole = override(config, chosen)
-        config = override(config, {k: v for k, v in chosen.items() if effects.acts(k, whole)})
+        config = override(config, {k: v for k, v in chosen.items() if not effects.lacks(k, whole)})
         say(self._explained(config, outline, tokens, vocabulary))
         return config
 

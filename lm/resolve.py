@@ -14,9 +14,11 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from lm.config import Config, files, merge
+from lm.config.effects import modes_of
 from lm.config.merge import Changes
-from lm.config.overrides import FIELDS, flatten, override, with_users_parts, without_secrets
-from lm.config.settings import SETTINGS, SLOTS
+from lm.config.overrides import override, with_users_parts, without_secrets
+from lm.config.roles import LENGTHS
+from lm.config.settings import FIELDS, SLOTS, flatten
 from lm.data.corpus.reuse import RULES
 from lm.data.corpus.store import GIVEN, Corpus
 from lm.data.text.tokenizer import Tokenizer, warn_if_unknown
@@ -34,7 +36,6 @@ from lm.training.options import Options, Stopper
 from lm.util import machine, urls
 from lm.util.console import note, say
 from lm.util.errors import Damaged, UserError
-from lm.util.setting import In
 
 MODELS: dict[str, type[OpenModel[Any]]] = {
     "language_model": LanguageModel,
@@ -139,7 +140,7 @@ def _default_logdir(config: Config, continues: bool) -> Path:
 
 
 def _reads_alike(one: Config, other: Config) -> bool:
-    names = [x for x, each in SETTINGS.items() if In.PREPARE in each.modes and x != "load_model"]
+    names = [x for x in FIELDS if "prepare" in modes_of(x) and x != "load_model"]
     ours, theirs = (flatten(without_secrets(x, urls.identity).model_dump()) for x in (one, other))
     return all(ours[name] == theirs[name] for name in names)
 
@@ -330,7 +331,7 @@ def plain_config(config: Config, changes: Changes, trust_code: bool) -> Config:
         derived = corpus_for(config, trust_code=trust_code)[0]
         return override(derived, {"load_model": config.load_model})
     run = RunFolder(config.logdir) if config.logdir else None
-    if config.train_minutes and run and run.exists() and not merge.LENGTHS & changes.keys():
+    if config.train_minutes and run and run.exists() and not LENGTHS & changes.keys():
         steps = (run.checkpoints.read_progress() or {}).get("total_steps")
         if steps and config.train_minutes == run.config.train_minutes:
             return override(config, {"max_steps": steps})
@@ -349,7 +350,7 @@ def opened(
         changes = {**changes, "restore_best_checkpoint": "always"}
     kind = MODELS[config.task]
     asks_for_a_task = in_file or "task" in changes
-    if not kind.modes.has(mode) or (asks_for_a_task and given.task != config.task):
+    if mode not in kind.modes or (asks_for_a_task and given.task != config.task):
         raise UserError(f"{run.path} holds {kind.noun}. {kind.other_uses}")
     if overruled := merge.overruled(run.config, given, in_file - changes.keys()):
         note(f"{', '.join(overruled)}: no effect from a config file, as the run's own are used.")

@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from lm import Config
-from lm.config.overrides import flatten, override
+from lm.config.overrides import override
+from lm.config.settings import flatten
 
 ROOT = Path(__file__).resolve().parent.parent
 RUN = [sys.executable, str(ROOT / "run.py")]

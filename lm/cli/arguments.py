@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, ValidationError
-from pydantic.fields import FieldInfo
 
-from lm.config.overrides import FIELDS, may_be_a_parts, unknown_key
+from lm.config.effects import TRAINING
+from lm.config.overrides import may_be_a_parts, unknown_key
+from lm.config.settings import FIELDS
 from lm.openseq2seq.keys import TOP_LEVEL
 from lm.util.errors import UserError
-from lm.util.setting import Group, In, Is, Setting, Unless, walk
+from lm.util.setting import Group
 
 Mode = Literal[
     "prepare", "train", "train_eval", "eval", "infer", "score", "rescore", "complete", "export"
@@ -17,63 +18,62 @@ Mode = Literal[
 
 
 class Flags(Group):
-    config_file: Annotated[str | None, Is.COMMON] = None
+    config_file: str | None = None
     """A config file, ours or OpenSeq2Seq's, or a shipped config's name"""
-    mode: Annotated[Mode, Is.COMMON] = "train"
+    mode: Mode = "train"
     """What to do; the last six work from --logdir alone"""
-    continue_learning: Annotated[bool | Literal["auto"], In.TRAINING, Is.COMMON] = False
+    continue_learning: bool | Literal["auto"] = False
     """Resume the run in logdir; auto also starts it if there is none"""
-    no_dir_check: Annotated[bool, In.TRAINING] = False
+    no_dir_check: bool = False
     """Train in a logdir that holds other files"""
-    enable_logs: Annotated[bool, In.TRAINING] = False
+    enable_logs: bool = False
     """Keep the command, config file, git state and messages in logdir/logs"""
-    split: Annotated[Literal["valid", "test"], In.EVAL, Is.COMMON, Unless(("input",))] = "valid"
+    split: Literal["valid", "test"] = "valid"
     """What eval reads"""
-    input: Annotated[str | None, In.IN_THE_RUNTIME, Is.COMMON] = None
+    input: str | None = None
     """A file for eval, score or complete, or of prompts or texts to classify for infer; - is stdin, which
     score, complete and a classifier read by default.
     For rescore, the n-best lists: ESPnet's or Kaldi's folder, or JSON Lines"""
-    references: Annotated[str | None, In.RESCORE, Is.COMMON] = None
+    references: str | None = None
     """For rescore: a file with a line `ID words` for each utterance, to measure error rates"""
-    tune: Annotated[bool, In.RESCORE, Is.COMMON] = False
+    tune: bool = False
     """For rescore: find the weights with the fewest errors, and keep them in the run folder"""
-    prompt: Annotated[str | None, In.INFER | In.COMPLETE, Is.COMMON, Unless(("input",))] = None
+    prompt: str | None = None
     """A text to continue, classify or complete"""
-    infer_output_file: Annotated[str | None, In.INFER] = None
+    infer_output_file: str | None = None
     """Where infer writes, in place of stdout"""
-    output: Annotated[str | None, In.PREPARE] = None
+    output: str | None = None
     """Where prepare writes the training text as the model reads it, as for building an n-gram model"""
-    plan: Annotated[bool, Is.COMMON] = False
+    plan: bool = False
     """Say what training would need: steps, memory, disk and time. Nothing is trained"""
     benchmark: bool = False
     """Time training steps, and write nothing"""
-    bench_steps: Annotated[PositiveInt, In.BENCHMARK] = 20
+    bench_steps: PositiveInt = 20
     """Steps that the benchmark runs"""
-    bench_start: Annotated[NonNegativeInt | None, In.BENCHMARK] = None
+    bench_start: NonNegativeInt | None = None
     """The benchmark times the steps after this one; unset, the second half"""
     profile_steps: Annotated[
         tuple[PositiveInt, PositiveInt] | None,
         BeforeValidator(lambda text: (text.split("-") * 2)[:2]),
-        In.TRAINING,
     ] = None
     """Record a profiler trace of these steps, as in 20-25, in logdir/tensorboard"""
     print_config: bool = False
     """Print the resolved settings as a config file, and stop"""
     trust_code: bool = False
     """Import the cell, head, optimizer or schedule of a user's own that the run names"""
-    use_xla_jit: Annotated[bool, In.NONE] = False
+    use_xla_jit: bool = False
     """OpenSeq2Seq's flag; no effect, as XLA is always on"""
-    debug_port: Annotated[int | None, In.NONE] = None
+    debug_port: int | None = None
     """OpenSeq2Seq's flag; no effect"""
 
     @property
     def action(self) -> str:
         if self.plan:
-            return self.mode if In.TRAINING.has(self.mode) else "train_eval"
+            return self.mode if self.mode in TRAINING else "train_eval"
         return "benchmark" if self.benchmark else self.mode
 
 
-FLAGS = dict(walk(Flags, Setting(FieldInfo(), In.ALL)))
+FLAGS = Flags.model_fields
 
 
 def pairs_of(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -87,7 +87,7 @@ def pairs_of(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
             )
         key, equals, value = word[2:].partition("=")
         if not equals:
-            field = (FIELDS | Flags.model_fields).get(key)
+            field = (FIELDS | FLAGS).get(key)
             if words and not words[0].startswith("--"):
                 value = words.pop(0)
             elif field and not isinstance(field.default, bool):
@@ -109,16 +109,16 @@ def parse(argv: Sequence[str]) -> tuple[Flags, dict[str, str]]:
             several = " For several corpora, use --data.mix." * (key in ("data_root", "data.train"))
             raise UserError(f"--{key} is given twice. Give it once.{several}")
         pairs[key] = value
-    changes = {key: value for key, value in pairs.items() if key not in Flags.model_fields}
+    changes = {key: value for key, value in pairs.items() if key not in FLAGS}
     for key in changes:
         if key not in FIELDS and not may_be_a_parts(key) and key.partition("/")[0] not in TOP_LEVEL:
-            raise UserError(unknown_key(key, also=Flags.model_fields))
+            raise UserError(unknown_key(key, also=FLAGS))
     try:
         return Flags.model_validate({k: v for k, v in pairs.items() if k not in changes}), changes
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        meaning = Flags.model_fields[name].description
+        meaning = FLAGS[name].description
         raise UserError(
             f"Bad value '{pairs[name]}' for --{name}: {problem['msg']}. ({meaning}.)"
         ) from None

@@ -3,15 +3,15 @@
 import importlib.metadata
 import itertools
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, get_args, get_origin
 
 from lm.cli.arguments import FLAGS, pairs_of, parse
-from lm.config.settings import SETTINGS, SLOTS
+from lm.config import effects
+from lm.config.roles import FIXED, Names
+from lm.config.settings import FIELDS, SLOTS
 from lm.places import SHIPPED_CONFIGS
 from lm.util import machine
-from lm.util.setting import In, Is, Setting
-from lm.util.slots import Slot
 
 PAGE_START = """# Settings
 
@@ -22,6 +22,16 @@ A setting that cannot act gets a note, which names what it needs.
 This page is generated: `python -m lm.cli.help > docs/settings.md`.
 """
 
+COMMON = Names(
+    "config_file mode continue_learning split input references tune prompt plan logdir data_root device "
+    "num_gpus use_horovod batch_size_per_gpu bptt max_steps num_epochs train_minutes eval_steps dtype "
+    "load_model tokenizer.kind tokenizer.vocab_size model.embedding_size model.layers model.cell "
+    "model.softmax optimizer.kind dropout.output optimizer.learning_rate schedule.kind "
+    "eval.cache_size generate.max_tokens generate.temperature complete.k export.formats"
+)
+"""--help shows these first."""
+ALL = FLAGS | FIELDS
+
 
 def version() -> str:
     full = machine.installed("tensorflow")
@@ -29,30 +39,28 @@ def version() -> str:
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
 
 
-def _default(setting: Setting) -> object:
-    default = setting.field.default
+def _default(name: str) -> object:
+    default = ALL[name].default
     return list(default) if isinstance(default, tuple) else default
 
 
-def _meaning(setting: Setting) -> str:
-    field = setting.field
+def _meaning(name: str) -> str:
+    field = ALL[name]
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    for slot in setting.facts(Slot):
-        choices = (*slot.ours, "or your own as module:Class")
-    return " ".join(
-        f"{field.description}{'. Choices: ' + ', '.join(choices) if choices else ''}".split()
-    )
+    if name in SLOTS:
+        choices = (*SLOTS[name].ours, "or your own as module:Class")
+    text = " ".join(str(field.description).split())
+    return f"{text}. Choices: {', '.join(choices)}" if choices else text
 
 
-def _entry(name: str, setting: Setting) -> str:
-    start = f"  --{name}={_default(setting)}"
-    owner = [f" ({x.what})" for x in setting.needs if x.what.partition("=")[0] in SLOTS]
-    text = _meaning(setting) + "".join(owner[:1])
+def _entry(name: str) -> str:
+    start = f"  --{name}={_default(name)}"
+    text = _meaning(name) + "".join(f" ({x.text})" for x in effects.of_its_part(name))
     return textwrap.fill(text, 120, initial_indent=f"{start:<40} ", subsequent_indent=" " * 41)
 
 
-def _by_group(settings: Mapping[str, Setting]) -> Iterator[tuple[str, list[str]]]:
-    groups = itertools.groupby(settings, lambda name: name.partition(".")[0] * ("." in name))
+def _by_group(names: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    groups = itertools.groupby(names, lambda name: name.partition(".")[0] if "." in name else "")
     return ((group, list(names)) for group, names in groups)
 
 
@@ -61,8 +69,7 @@ def help_text(argv: Sequence[str]) -> str:
     pairs = pairs_of([word for word in argv if word not in ("-h", "--help")])
     chosen = [f"--{key}={value}" for key, value in pairs if key in ("mode", "benchmark")]
     mode = parse(chosen)[0].action if chosen else None
-    shown = {name: x for name, x in (FLAGS | SETTINGS).items() if not mode or x.modes.has(mode)}
-    common = {name: x for name, x in shown.items() if Is.COMMON in x.traits}
+    shown = [name for name in ALL if not mode or mode in effects.modes_of(name)]
     shipped = ", ".join(path.stem for path in sorted(SHIPPED_CONFIGS.glob("*.py")))
     lines = [
         "usage: lstm-lm --config_file=FILE --mode=MODE [--key=value ...]",
@@ -72,30 +79,27 @@ def help_text(argv: Sequence[str]) -> str:
         textwrap.fill(f"Shipped configs: {shipped}", 120, break_on_hyphens=False),
         "",
         "The common ones, with their defaults. A flag wins over the config file; None unsets.",
-        *itertools.starmap(_entry, common.items()),
+        *(_entry(name) for name in shown if name in COMMON),
         "",
         "The others:",
     ]
-    for group, names in _by_group({name: x for name, x in shown.items() if name not in common}):
-        lines += [""] * bool(group) + [_entry(name, shown[name]) for name in names]
+    for group, names in _by_group(name for name in shown if name not in COMMON):
+        lines += [""] * bool(group) + [_entry(name) for name in names]
     return "\n".join(lines)
 
 
 def page() -> str:
-    def row(name: str, setting: Setting) -> str:
-        needs = [
-            x.what for x in setting.needs if x.modes is In.ALL and not x.what.startswith("task=")
-        ]
-        notes = "; ".join(["fixed"] * (Is.FIXED in setting.traits) + needs)
-        meaning = _meaning(setting).replace("|", "\\|").replace("<", "\\<")
-        return f"| `{name}` | `{_default(setting)!r}` | {meaning} | {notes} |"
+    def row(name: str) -> str:
+        notes = "; ".join(["fixed"] * (name in FIXED) + [x.text for x in effects.conditions(name)])
+        meaning = _meaning(name).replace("|", "\\|").replace("<", "\\<")
+        return f"| `{name}` | `{_default(name)!r}` | {meaning} | {notes} |"
 
     lines = [PAGE_START]
     sections = [("Flags, for the command line alone", list(FLAGS))]
-    sections += [(f"`{x}`" if x else "Top level", names) for x, names in _by_group(SETTINGS)]
+    sections += [(f"`{x}`" if x else "Top level", names) for x, names in _by_group(FIELDS)]
     for title, names in sections:
         lines += [f"## {title}\n", "| Name | Default | Meaning | Needs |", "|---|---|---|---|"]
-        lines += [*(row(name, (FLAGS | SETTINGS)[name]) for name in names), ""]
+        lines += [*map(row, names), ""]
     return "\n".join(lines)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import IO, Any, cast
@@ -10,9 +10,10 @@ from typing import IO, Any, cast
 from lm import resolve
 from lm.cli import outputs
 from lm.cli.arguments import Flags
-from lm.cli.notes import say_what_is_idle
-from lm.config import Config, files
-from lm.config.settings import SETTINGS
+from lm.config import Config, effects, files
+from lm.config.effects import TRAINING, USING, modes_of
+from lm.config.roles import READING, Names
+from lm.config.settings import FIELDS
 from lm.inference import inputs
 from lm.inference.complete import read_block_list
 from lm.openseq2seq import run as old_run
@@ -20,9 +21,46 @@ from lm.storage import to_json
 from lm.trained.base import OpenModel
 from lm.trained.language_model import LanguageModel
 from lm.training.options import Options, Stopper
-from lm.util.console import say
+from lm.util.console import note, say
 from lm.util.errors import EXIT_STOPPED, UserError
-from lm.util.setting import In
+
+FOR_CHECKPOINTS = Names(
+    "device gpu_ids use_cudnn eval_batch_size_per_gpu restore_best_checkpoint model.*"
+)
+OUTRANKED_BY = {"split": ["input"], "prompt": ["input"], "generate.prompts": ["input", "prompt"]}
+
+
+def _notes(flags: Flags, changes: Iterable[str], config: Config, is_export: bool) -> Iterator[str]:
+    """On each flag that this command will not act on."""
+    mode = flags.action
+    if mode == "train" and (config.always_validate or config.derive):
+        mode = "train_eval"
+    settings = [name for name in changes if name in FIELDS]
+    given = [*sorted(flags.model_fields_set), *settings]
+    yield from effects.outside_mode(given, mode)
+    if mode == "prepare":  # Training says these in its summary.
+        yield from effects.unmet(effects.not_default(config), config, mode)
+    if mode not in USING:
+        return
+    yield from effects.unmet(settings, config, mode)
+    for name in given:
+        if winners := [x for x in OUTRANKED_BY.get(name, ()) if x in given]:
+            yield f"{name}: no effect beside --{winners[0]}."
+        if name in READING and mode in ("eval", "infer") and not flags.input:
+            yield f"{name}: no effect without --input."
+        if name in READING and mode == "export" and not config.export.check:
+            yield f"{name}: no effect without export.check."
+        if name in FOR_CHECKPOINTS and is_export:
+            yield f"{name}: no effect on an export."
+    if "data.max_valid_tokens" in given and (flags.input or flags.split == "test"):
+        yield "data.max_valid_tokens: it shortens only the validation split."
+
+
+def note_unused(
+    flags: Flags, changes: Iterable[str], config: Config, is_export: bool = False
+) -> None:
+    for text in _notes(flags, changes, config, is_export):
+        note(text)
 
 
 def _result(result: dict[str, Any]) -> None:
@@ -56,8 +94,8 @@ def _prepare(flags: Flags, config: Config, changes: dict[str, str]) -> None:
         )
     derived, corpus = resolve.corpus_for(config, trust_code=flags.trust_code)
     if config.derive:  # Then the vocabulary depends on how the model is to be trained.
-        idle = [x for x in changes if x in SETTINGS and not SETTINGS[x].modes & In.TRAINING]
-        say_what_is_idle(flags, idle, derived)
+        idle = [x for x in changes if not modes_of(x) & TRAINING]
+        note_unused(flags, idle, derived)
     if target:
         outputs.write_training_text(corpus, target)
     say(f"Prepared corpus: {corpus.folder}")
@@ -149,7 +187,7 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
             Path(changes.get("logdir", model.folder.path))
         ):  # Its vocabulary is there.
             given = [name for name in given if name != "processed_data_folder"]
-        say_what_is_idle(flags, given, model.config, model.folder.is_export)
+        note_unused(flags, given, model.config, model.folder.is_export)
         USES[flags.mode](flags, model)
         sys.stdout.flush()
         return 0
@@ -160,7 +198,7 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
         print(files.as_source(resolve.plain_config(config, changes, flags.trust_code)))
         return 0
     if not (config.derive and flags.action == "prepare"):
-        say_what_is_idle(flags, changes, config)
+        note_unused(flags, changes, config)
     if flags.plan:
         _plan(flags, config)
     elif flags.benchmark:

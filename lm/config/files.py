@@ -10,7 +10,7 @@ from lm.config.overrides import explain, without_secrets
 from lm.config.settings import Config
 from lm.places import SHIPPED_CONFIGS
 from lm.util.errors import UserError
-from lm.util.slots import failure_in
+from lm.util.setting import failure_in
 
 
 def find(name: str | Path) -> Path:

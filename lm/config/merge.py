@@ -3,15 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lm.config.data import FORMER_SPLITS
 from lm.config.effects import is_of_task
-from lm.config.overrides import flatten, override
-from lm.config.settings import Config, named, settings_of
+from lm.config.overrides import override
+from lm.config.roles import EXPORTED, FOR_USE, LENGTHS, TRAINED, Names
+from lm.config.settings import FORMER_SPLITS, Config, flatten
 from lm.model.cells import CELL
-from lm.util.setting import In, Is
 
 Changes = Mapping[str, Any]
-LENGTHS = {"max_steps", "num_epochs", "train_minutes"}
 
 
 def top_level(changes: Changes) -> Config:
@@ -36,14 +34,13 @@ def for_resuming(stored: Config, changes: Changes) -> Config:
 
 def inherited(source: Config) -> dict[str, Any]:
     """What a fine-tune takes from a run or an export: the settings that describe the model and its use."""
-    values = flatten(source.model_dump())
-    own = named(Is.OWN, source)
+    own = "data.label_field score.*"
     if source.tokenizer.kind == "sentencepiece":  # New pieces are sized for the new text.
-        own += ["tokenizer.vocab_size", "tokenizer.hard_vocab_limit"]
+        own += " tokenizer.vocab_size tokenizer.hard_vocab_limit"
     if source.eval.carry_state:  # Then its validation does not depend on the window.
-        own.append("bptt")
-    names = (x for x in named(Is.EXPORTED, source) if x not in own and is_of_task(x, source.task))
-    return {name: values[name] for name in names}
+        own += " bptt"
+    values = EXPORTED.of(source).items()
+    return {k: v for k, v in values if k not in Names(own) and is_of_task(k, source.task)}
 
 
 def with_splits_of(stored: Config, config: Config) -> Config:
@@ -54,20 +51,19 @@ def with_splits_of(stored: Config, config: Config) -> Config:
 
 def with_network_of(source: Config, config: Config) -> Config:
     """With that run's word vectors, layers and cell, but not with how their first values were drawn."""
-    values = flatten(source.model_dump())
-    settings = settings_of(source)
-    of_the_cell = (f"model.{key}" for key in type(CELL.of(source.model)).model_fields)
-    names = [*named(Is.NETWORK), *(x for x in of_the_cell if settings[x].modes & In.USING)]
-    return override(config, {name: values[name] for name in names})
+    of_the_cell = type(CELL.of(source.model)).model_fields.keys() - {"forget_bias"}
+    keys = ["embedding_size", "layers", "cell", "residual", "input_scale", *of_the_cell]
+    return override(config, {f"model.{key}": getattr(source.model, key) for key in keys})
 
 
 def for_use(stored: Config, from_file: Config, in_file: Collection[str]) -> Config:
     """A trained run's settings, under those that a file gives for using it."""
-    values = flatten(from_file.model_dump())
-    return override(stored, {name: values[name] for name in named(Is.FOR_USE) if name in in_file})
+    return override(stored, {k: v for k, v in FOR_USE.of(from_file).items() if k in in_file})
 
 
 def overruled(stored: Config, from_file: Config, in_file: Collection[str]) -> list[str]:
     """Where a file describes another model than the trained one."""
-    ours, theirs = (flatten(each.model_dump()) for each in (stored, from_file))
-    return sorted(x for x in named(Is.TRAINED_IN) if x in in_file and ours[x] != theirs[x])
+    trained = TRAINED.of(stored)
+    return sorted(
+        k for k, v in TRAINED.of(from_file).items() if k in in_file and v != trained.get(k, v)
+    )

@@ -12,32 +12,20 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from lm.config.settings import SETTINGS, SLOTS, Config, named
+from lm.config.roles import ADDRESSES, EXCLUSIVE, Names
+from lm.config.settings import FIELDS, SLOTS, Config
 from lm.util.errors import UserError
-from lm.util.setting import Is, OneOf
-from lm.util.slots import GroupWithParts, Slot
+from lm.util.setting import GroupWithParts, Slot
 from lm.util.urls import hidden
 
-FIELDS = {name: each.field for name, each in SETTINGS.items()}
 
-
-def defaults(trait: Is) -> dict[str, Any]:
-    return {name: FIELDS[name].default for name in named(trait)}
+def defaults(names: Names) -> dict[str, Any]:
+    return {name: field.default for name, field in FIELDS.items() if name in names}
 
 
 def may_be_a_parts(key: str) -> bool:
     """A user's part has settings that we do not know."""
     return key.count(".") == 1 and any(key.startswith(f"{x.group}.") for x in SLOTS.values())
-
-
-def flatten(settings: Mapping[str, Any], separator: str = ".", above: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, Mapping) and f"{above}{name}" not in FIELDS:
-            flat |= flatten(value, separator, f"{above}{name}{separator}")
-        else:
-            flat[f"{above}{name}"] = value
-    return flat
 
 
 def unknown_key(key: str, also: Iterable[str] = ()) -> str:
@@ -128,9 +116,9 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
         for parent in parents:
             group = group.setdefault(parent, {})
         group[name] = value
-        for rival in SETTINGS[key].facts(OneOf) if key in FIELDS and value is not None else ():
-            others = (x for x, each in SETTINGS.items() if rival in each.field.metadata)
-            settings |= {x: None for x in others if x not in changes}
+        for rivals in EXCLUSIVE:
+            if key in rivals and value is not None:
+                settings |= {x: None for x in rivals if x not in changes}
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -160,10 +148,10 @@ def with_users_parts(config: Config, groups: Collection[str]) -> Config:
 
 def without_secrets(config: Config, mask: Callable[[str], str] = hidden) -> Config:
     """For all that is stored or shown: its addresses lose their passwords and signatures."""
-    values = flatten(config.model_dump())
+    values = ADDRESSES.of(config)
     changes: dict[str, Any] = {}
-    for name in named(Is.ADDRESS):
-        if isinstance(value := values[name], dict):
+    for name, value in values.items():
+        if isinstance(value, dict):
             changes[name] = {mask(source): share for source, share in value.items()}
         elif value:
             changes[name] = mask(value)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.config.using import Export
+from lm.config.settings import Export
 from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
 from lm.data.corpus.store import Corpus

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.config.using import MOST_SUGGESTIONS
+from lm.config.settings import MOST_SUGGESTIONS
 from lm.data.corpus import reading
 from lm.data.corpus.files import File
 from lm.data.text.numbers import SPACES, UNSPACED

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.config.using import Generate
+from lm.config.settings import Generate
 from lm.data.text.tokenizer import Floats
 from lm.inference.score import LineScorer
 

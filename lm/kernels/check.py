@@ -18,7 +18,7 @@ from lm.model.weights import Param, matrix
 from lm.optim.optimizers import OPTIMIZER, Update
 from lm.util.errors import UserError
 from lm.util.framework import exact_float32, tf
-from lm.util.slots import Slot, failure_in
+from lm.util.setting import Slot, failure_in
 from lm.util.tensors import Activations, LayerState, Params, Tensor, f32
 
 # Compare a fast kernel with the equations that it stands in for: a cell's `step`, or a head's `log_probs`.

@@ -17,7 +17,7 @@ from lm.model.network import Masks
 from lm.model.spec import Layer, ModelSpec
 from lm.util.errors import UserError
 from lm.util.framework import tf
-from lm.util.slots import failure_in
+from lm.util.setting import failure_in
 from lm.util.tensors import (
     Activations,
     LayerState,

@@ -1,15 +1,13 @@
 """The recurrent cells: `model.cell`."""
 
 from abc import abstractmethod
-from typing import Annotated
 
 from pydantic import PositiveFloat, PositiveInt
 
 from lm.model.weights import Filled, Param, Uniform, matrix
 from lm.util.errors import UserError
 from lm.util.framework import tf
-from lm.util.setting import NEW_WEIGHTS, In, Is
-from lm.util.slots import Part, Slot
+from lm.util.setting import Part, Slot
 from lm.util.tensors import LayerState, Params, Vectors
 
 
@@ -34,7 +32,7 @@ class Cell(Part):
 
 
 class Gated(Cell):
-    forget_bias: Annotated[float, In.STEPS, NEW_WEIGHTS] = 0.0
+    forget_bias: float = 0.0
     """The first bias of the gate that keeps the old state"""
 
 
@@ -111,7 +109,7 @@ class LayerNormLSTM(Gated):
     on its own, and so is the cell state that is carried on.
     """
 
-    norm_epsilon: Annotated[PositiveFloat, Is.UNSHAPED] = 1e-5
+    norm_epsilon: PositiveFloat = 1e-5
     """Added to the variance"""
 
     def params(self, width: int, units: int) -> list[Param]:

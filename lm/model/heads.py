@@ -10,8 +10,7 @@ from pydantic import AfterValidator, Field, PositiveInt
 
 from lm.model.weights import Param
 from lm.util.framework import tf
-from lm.util.setting import Fraction, In
-from lm.util.slots import Part, Slot
+from lm.util.setting import Fraction, Part, Slot
 from lm.util.tensors import Params, Tensor
 
 # How the output vocabulary is laid out, which both the batches and the model follow.
@@ -133,11 +132,11 @@ class SampledSoftmax(FullSoftmax):
     divided by its inclusion probability.
     """
 
-    num_sampled: Annotated[PositiveInt, In.STEPS] = 8192
+    num_sampled: PositiveInt = 8192
     """Distinct negatives a step"""
-    sampling_power: Annotated[Fraction, In.STEPS] = 0.75
+    sampling_power: Fraction = 0.75
     """Negatives are drawn by frequency to this power"""
-    batch_negatives: Annotated[bool, In.STEPS] = False
+    batch_negatives: bool = False
     """Take the batch's own words as negatives too, in up to half of the sampled slots"""
 
     def layout(self, vocab_size: int, width: int) -> Layout:

@@ -16,66 +16,50 @@ from lm.model.cells import CELL, Cell
 from lm.model.heads import HEAD, SCOPE, AdaptiveSoftmax, Cluster, Head, Layout, Negatives
 from lm.model.weights import Filled, HostParams, LogUnigram, Param, Uniform, matrix
 from lm.util.errors import UserError
-from lm.util.setting import FOR_TOKENS, MAX_VOCABULARY, NEW_WEIGHTS, Group, In, Is, Needs, Rate
-from lm.util.slots import GroupWithParts, with_parts
+from lm.util.setting import MAX_VOCABULARY, Group, GroupWithParts, Rate, with_parts
 from lm.util.tensors import Params, Tensor, only
-
-ONE_TABLE = Needs("model.softmax=full or sampled", lambda c: c.model.softmax != "adaptive")
 
 
 @with_parts
 class Model(GroupWithParts):
     slots = (CELL, HEAD)
 
-    embedding_size: Annotated[PositiveInt, Is.NETWORK | Is.COMMON] = 256
+    embedding_size: PositiveInt = 256
     """Width of the word vectors"""
-    layers: Annotated[tuple[PositiveInt, ...], Field(min_length=1), Is.NETWORK | Is.COMMON] = (512,)
+    layers: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (512,)
     """Units of each recurrent layer"""
-    cell: Annotated[str, CELL, Is.NETWORK | Is.COMMON] = "lstm"
+    cell: Annotated[str, CELL] = "lstm"
     """The recurrent cell; cuDNN runs lstm and gru"""
-    projection: Annotated[bool, FOR_TOKENS] = False
+    projection: bool = False
     """Project the last layer to embedding_size; always done when a tied table needs it"""
-    tied: Annotated[bool, FOR_TOKENS] = True
+    tied: bool = True
     """Share the input and output tables; with the adaptive softmax, these are adaptive inputs"""
-    residual: Annotated[bool, Is.NETWORK | Is.UNSHAPED] = False
+    residual: bool = False
     """Add each layer's input to its output, where the widths are equal"""
-    softmax: Annotated[str, HEAD, Is.COMMON, FOR_TOKENS] = "full"
+    softmax: Annotated[str, HEAD] = "full"
     """The softmax used in training; evaluation is always exact"""
-    spelling_vectors: Annotated[
-        int, Field(ge=0, le=MAX_VOCABULARY), In.STEPS, FOR_TOKENS, ONE_TABLE
-    ] = 0
+    spelling_vectors: Annotated[int, Field(ge=0, le=MAX_VOCABULARY)] = 0
     """In training, words that are spelt alike share parts of their vectors: so many parts in all"""
-    output_bias: Annotated[bool, FOR_TOKENS] = True
+    output_bias: bool = True
     """Give the softmax a bias, started at the log unigram frequency"""
-    input_scale: Annotated[PositiveFloat, Is.NETWORK | Is.UNSHAPED] = 1.0
+    input_scale: PositiveFloat = 1.0
     """Multiply the word vectors by this on the way in"""
-    init_scale: Annotated[PositiveFloat, In.STEPS, NEW_WEIGHTS] = 0.1
+    init_scale: PositiveFloat = 0.1
     """Tables start uniform within plus or minus this"""
-    longest_memory: Annotated[Annotated[float, Field(ge=2)] | None, In.STEPS, NEW_WEIGHTS] = None
+    longest_memory: Annotated[float, Field(ge=2)] | None = None
     """A third of each layer's units start with gates that remember from 2 to this many tokens"""
-
-
-DEEP = Needs("two layers or more", lambda c: len(c.model.layers) > 1)
-ON_ACTIVATIONS = Needs(
-    "dropout.input, hidden or output",
-    lambda c: (
-        c.dropout.input
-        or c.dropout.output
-        or (DEEP.met(c) and (c.dropout.hidden or c.dropout.last_hidden))
-    ),
-)
 
 
 class DropoutRates(Group):
     input: Rate = 0.0
     """Dropout on the word vectors"""
-    hidden: Annotated[Rate, DEEP] = 0.0
+    hidden: Rate = 0.0
     """Dropout between layers"""
-    last_hidden: Annotated[Rate | None, DEEP] = None
+    last_hidden: Rate | None = None
     """Dropout before the last layer, if that differs"""
-    output: Annotated[Rate, Is.COMMON] = 0.0
+    output: Rate = 0.0
     """Dropout on the last layer's output"""
-    locked: Annotated[bool, ON_ACTIVATIONS] = True
+    locked: bool = True
     """Dropout on activations keeps one mask for a whole window"""
     word: Rate = 0.0
     """Dropout on whole words of the input table"""
@@ -87,9 +71,9 @@ class DropoutRates(Group):
     """Dropout on each layer's input weights"""
     candidate: Rate = 0.0
     """Dropout on the cell's candidate values (keeps cuDNN off)"""
-    activation_penalty: Annotated[NonNegativeFloat, FOR_TOKENS] = 0.0
+    activation_penalty: NonNegativeFloat = 0.0
     """Weight of the last layer's mean square (AWD-LSTM's alpha)"""
-    temporal_penalty: Annotated[NonNegativeFloat, FOR_TOKENS] = 0.0
+    temporal_penalty: NonNegativeFloat = 0.0
     """Weight of the last layer's mean square change (AWD-LSTM's beta)"""
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lm.config import Config, files
-from lm.config.overrides import FIELDS, flatten, override
+from lm.config.overrides import override
+from lm.config.settings import FIELDS, flatten
 from lm.openseq2seq import keys, processed, transfer, translate
 from lm.util.console import say
 from lm.util.errors import UserError

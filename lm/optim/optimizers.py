@@ -1,14 +1,13 @@
 """The optimizers: `optimizer.kind`."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from pydantic import PositiveFloat
 
 from lm.model.weights import Param
 from lm.util.framework import tf
-from lm.util.setting import Rate, when
-from lm.util.slots import Part, Slot
+from lm.util.setting import Part, Rate, Slot
 from lm.util.tensors import Scalar, Tensor
 
 # What an optimizer's rule is. Clipping, weight decay and the learning rate are applied around it.
@@ -49,7 +48,7 @@ class SGD(Rule):
 
     momentum: Rate = 0.0
     """Decay of the running sum of steps"""
-    nesterov: Annotated[bool, when("optimizer.momentum")] = False
+    nesterov: bool = False
     """Nesterov momentum"""
 
     def moment_names(self, param: Param) -> list[str]:

@@ -5,12 +5,11 @@ The warm-up, `schedule.max_lr` and the cuts on plateaus are applied around a sch
 
 import math
 from abc import abstractmethod
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lm.util.setting import Needs, Rate
-from lm.util.slots import Part, Slot
+from lm.util.setting import Part, Rate, Slot
 
 
 class Now(NamedTuple):
@@ -41,10 +40,7 @@ class Held(Schedule):
     """The fall starts no earlier than this step"""
     hold_fraction: Rate = 0.0
     """The fall starts no earlier than this share of the run"""
-    min_lr: Annotated[
-        NonNegativeFloat,
-        Needs("a learning rate above it", lambda c: c.schedule.min_lr <= c.optimizer.learning_rate),
-    ] = 0.0
+    min_lr: NonNegativeFloat = 0.0
     """Where the fall ends"""
 
     def start(self, now: Now) -> int:

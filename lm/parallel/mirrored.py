@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.config.training import ClusterSettings
+from lm.config.settings import ClusterSettings
 from lm.parallel import launch
 from lm.parallel.replicas import Replicas, T
 from lm.util.framework import tf

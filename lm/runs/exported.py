@@ -13,8 +13,9 @@ from pydantic import ValidationError
 
 from lm.config import Config
 from lm.config.effects import is_of_task
-from lm.config.overrides import explain, flatten
-from lm.config.settings import SETTINGS, named
+from lm.config.overrides import explain
+from lm.config.roles import EXPORTED, Names
+from lm.config.settings import FIELDS, flatten
 from lm.data.corpus.store import COUNTS
 from lm.data.text.tokenizer import (
     INHERITED_FILTERS,
@@ -31,7 +32,6 @@ from lm.runs.folder import RunFolder, Stored, upgraded
 from lm.storage import PARTIAL, digest, read_versioned, seal_holds, sealed, sha256, write_json
 from lm.util import machine
 from lm.util.errors import Damaged, UserError
-from lm.util.setting import Is
 
 FORMAT = 4
 """Format 2 adds classifiers. 3 has a filter in place of the list of words, and see `upgraded`.
@@ -69,10 +69,8 @@ def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings(config: Config, also: Iterable[str]) -> dict[str, Any]:
-    """An export is handed on, so it holds only those that its use needs, and no path."""
-    values = flatten(config.model_dump(mode="json"))
-    names = [x for x in named(Is.EXPORTED, config) if is_of_task(x, config.task)]
-    return _nested({name: values[name] for name in (*names, *also)})
+    values = Names(" ".join(also)).of(config, "json") | EXPORTED.of(config, "json")
+    return _nested({k: v for k, v in values.items() if is_of_task(k, config.task)})
 
 
 def files_in(path: Path) -> list[Path]:
@@ -206,8 +204,8 @@ class ExportFolder:
         """It may come from anyone, so only the settings of its use are taken from it."""
         settings = self._manifest.get("config", {})
         settings = flatten(upgraded(settings) if self._version < 3 else settings)
-        allowed = {*named(Is.EXPORTED), "data.text_field", "score.ngram"}
-        kept = {k: v for k, v in settings.items() if k in allowed or k not in SETTINGS}
+        others = FIELDS.keys() - {"data.text_field", "score.ngram"}
+        kept = {k: v for k, v in settings.items() if k in EXPORTED or k not in others}
         try:
             return Config.model_validate(_nested(kept) | {"logdir": self.path})
         except ValidationError as error:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from lm.config import Config
-from lm.config.data import FORMER_SPLITS
-from lm.config.overrides import explain, flatten, without_secrets
-from lm.config.settings import named
+from lm.config.overrides import explain, without_secrets
+from lm.config.roles import UNSTORED, is_fixed
+from lm.config.settings import FORMER_SPLITS, flatten
 from lm.data.corpus.store import Corpus
 from lm.data.text.tokenizer import OPENSEQ2SEQS, Tokenizer
 from lm.runs import metrics
@@ -30,7 +30,6 @@ from lm.storage import (
 )
 from lm.util.console import warn
 from lm.util.errors import Damaged, UserError
-from lm.util.setting import Is
 
 # A run folder or an export lists every setting, so an older one's pass through here as they are read.
 
@@ -120,8 +119,7 @@ class RunFolder:
             warn(
                 f"{path} was edited or damaged after it was written. Its settings are used as they are."
             )
-        unstored = named(Is.UNSTORED)
-        settings = {name: x for name, x in content["config"].items() if name not in unstored}
+        settings = {name: x for name, x in content["config"].items() if name not in UNSTORED}
         try:
             settings = upgraded(settings) if version < 2 else settings
             settings = with_former_splits(settings) if version < 3 else settings
@@ -251,9 +249,9 @@ class RunFolder:
         changes = {
             key: f"{key} was {before.get(key)}, is {now.get(key)}"
             for key in now
-            if before.get(key) != now[key] and key not in named(Is.UNSTORED)
+            if before.get(key) != now[key] and key not in UNSTORED
         }
-        if fixed := [changes[key] for key in named(Is.FIXED, config) if key in changes]:
+        if fixed := [change for key, change in changes.items() if is_fixed(key, config)]:
             raise UserError(
                 f"The model or its optimizer has changed since {self.path} was saved: "
                 f"{'; '.join(fixed)}. Restore the old settings, or leave out --config_file to take "

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.config.overrides import flatten
-from lm.config.settings import named
+from lm.config.roles import Names
 from lm.data.corpus.store import Corpus
 from lm.data.text.tokenizer import Tokenizer
 from lm.model.heads import Layout
@@ -15,7 +14,6 @@ from lm.model.spec import INPUT_TABLE, first_difference, initial_params, model_s
 from lm.model.weights import HostParams, Param
 from lm.util.console import say, warn
 from lm.util.errors import UserError
-from lm.util.setting import Is
 
 
 def check_shapes(wanted: Mapping[str, Param], found: HostParams) -> None:
@@ -36,9 +34,11 @@ def ids_before(before: Tokenizer, now: Tokenizer) -> NDArray[np.int64]:
 
 
 def warn_of_unshaped_changes(source: Config, config: Config) -> None:
-    theirs, ours = (flatten(each.model_dump()) for each in (source, config))
-    for name in named(Is.UNSHAPED, config):
-        if theirs.get(name, ours[name]) != ours[name]:
+    """These change what the same weights compute, and their shapes do not show it."""
+    names = Names("model.residual model.input_scale model.norm_epsilon")
+    theirs = names.of(source)
+    for name, ours in names.of(config).items():
+        if theirs[name] != ours:
             warn(
                 f"load_model was trained with another {name}, so its weights now compute "
                 f"something else. To keep its model, give --{name}={str(theirs[name]).lower()}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,6 @@ from lm.trained.arguments import checked
 from lm.util import machine
 from lm.util.errors import UserError
 from lm.util.framework import exact_float32
-from lm.util.setting import In
 from lm.util.tensors import Params
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ class OpenModel(ABC, Generic[E]):
     """Nothing is loaded until it is needed, so that a mistake in the input is told at once."""
 
     noun: ClassVar[str]
-    modes: ClassVar[In]
+    modes: ClassVar[Set[str]]
     """Those that can use it."""
     other_uses: ClassVar[str]
     """Advice for whoever took it for another task's model."""

@@ -24,7 +24,6 @@ from lm.trained.arguments import checked
 from lm.trained.base import OpenModel
 from lm.util import machine
 from lm.util.errors import UserError
-from lm.util.setting import In
 
 if TYPE_CHECKING:
     from lm.inference.checkpoint_engine import ClassEngine
@@ -57,7 +56,7 @@ class Classifier(OpenModel[ClassifierEngine]):
     """Made by `lm.load`."""
 
     noun = "a classifier"
-    modes = In.EVAL | In.INFER | In.EXPORT
+    modes = frozenset({"eval", "infer", "export"})
     other_uses = NOT_A_LANGUAGE_MODEL
 
     def __init__(self, config: Config, folder: ModelFolder) -> None:

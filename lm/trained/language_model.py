@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lm.config import Config
+from lm.config.effects import USING
 from lm.config.overrides import override
 from lm.data.corpus import reading
 from lm.inference import inputs
@@ -38,7 +39,6 @@ from lm.trained.arguments import checked
 from lm.trained.base import OpenModel
 from lm.util.errors import UserError
 from lm.util.framework import tf
-from lm.util.setting import In
 
 if TYPE_CHECKING:
     from lm.inference.checkpoint_engine import NextTokenEngine
@@ -74,7 +74,7 @@ class LanguageModel(OpenModel[Engine]):
     """Made by `lm.load`. All log-probabilities are natural and exact."""
 
     noun = "a language model"
-    modes = In.USING
+    modes = USING
     other_uses = HOW_TO_CLASSIFY
 
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> NextTokenEngine:

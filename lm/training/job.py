@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lm.config import Config
-from lm.config.overrides import flatten
-from lm.config.settings import settings_of
+from lm.config.effects import modes_of
+from lm.config.roles import PER_RANK
+from lm.config.settings import flatten
 from lm.data.corpus.store import Corpus
 from lm.parallel import devices, horovod, launch
 from lm.parallel.replicas import Replicas
@@ -25,7 +26,6 @@ from lm.training.schedule import learning_rate
 from lm.training.trainer import Trainer
 from lm.util.console import say
 from lm.util.errors import OutOfMemory, PeerLost, UserError
-from lm.util.setting import Is
 
 
 def train(config: Config, corpus: Corpus, options: Options, stopper: Stopper) -> dict[str, Any]:
@@ -68,11 +68,7 @@ def _on_these_ranks(
 def _check_same_job(config: Config, corpus: Corpus, options: Options, replicas: Replicas) -> None:
     """Ranks that differ would wait for each other for ever, or silently drift apart."""
     values = flatten(config.model_dump(mode="json"))
-    own = {
-        name: values[name]
-        for name, each in settings_of(config).items()
-        if each.modes.has(options.mode) and Is.LOCAL not in each.traits
-    }
+    own = {k: v for k, v in values.items() if options.mode in modes_of(k) and k not in PER_RANK}
     own |= {
         "mode": options.mode,
         "corpus": corpus.fingerprint,

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from lm.config import Config, effects
-from lm.config.overrides import flatten
-from lm.config.settings import SETTINGS
+from lm.config.settings import flatten
 from lm.data.batches import Sharding, StepInput
 from lm.parallel import devices
 from lm.runs import metrics
@@ -23,7 +22,6 @@ from lm.training.learner import Learner
 from lm.training.state import size_in_a_step
 from lm.util.console import note, say, warn
 from lm.util.framework import tf
-from lm.util.setting import In
 
 # Throughput, arithmetic rate, time spent waiting for data, and memory.
 
@@ -198,7 +196,7 @@ class Recorder:
             self._folder = run.path / "tensorboard"
             self._board = Board(self._folder, first)
             settings = flatten(RunFolder(run.path).config.model_dump(mode="json"))
-            trained_by = (x for x in settings if x not in SETTINGS or SETTINGS[x].modes & In.STEPS)
+            trained_by = (x for x in settings if effects.modes_of(x) & effects.STEPS)
             self._board.describe(first, {name: settings[name] for name in trained_by})
 
     def write(self, record: dict[str, Any]) -> None:

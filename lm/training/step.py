@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from lm.config import Config
-from lm.config.training import Averaging, Larc, OptimizerSettings
+from lm.config.settings import Averaging, Larc, OptimizerSettings
 from lm.data.batches import Batch, Microbatch
 from lm.kernels.plan import Plan
 from lm.model.dropout import Dropout

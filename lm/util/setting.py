@@ -1,156 +1,35 @@
-"""How a setting is declared. All that is known of it stands in its annotation:
+"""What settings are made of: groups, common types, and the slots that choose a part.
 
-    momentum: Annotated[Rate, In.STEPS, Is.FIXED, when("optimizer.nesterov")] = 0.0
-    "The string under it is its help text"
-
-A group's facts hold for all its settings, but a setting's own `In` replaces the group's.
+A setting is a type, a default, and under them a sentence, which is its help text. A *slot* is a setting
+that chooses a part: one of ours by its name, or a user's as `module:Class`. A part's fields are settings
+of the slot's group, so `Mogrifier.mogrifier_rank` is given as `--model.mogrifier_rank`. Checking a config
+never imports a user's code: only `Slot.find` does.
 """
 
 import enum
-import functools
-import operator
+import importlib
+import os
 import re
-from collections.abc import Callable, Iterator
+import sys
+import traceback
+from abc import ABC
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
+import pydantic
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
+    model_validator,
 )
-from pydantic.fields import FieldInfo
 
-T = TypeVar("T")
-
-
-class In(enum.Flag):
-    """The modes that read a setting."""
-
-    NONE = 0
-    PREPARE, TRAIN, TRAIN_EVAL, BENCHMARK = 1, 2, 4, 8
-    EVAL, INFER, SCORE, RESCORE, EXPORT, COMPLETE = 16, 32, 64, 128, 256, 512
-    TRAINING = TRAIN | TRAIN_EVAL
-    STEPS = TRAINING | BENCHMARK
-    PREPARING = STEPS | PREPARE
-    VALIDATING = TRAIN_EVAL | EVAL
-    SCORING = SCORE | RESCORE
-    IN_THE_RUNTIME = EVAL | INFER | SCORING | COMPLETE
-    USING = IN_THE_RUNTIME | EXPORT
-    ON_DEVICES = STEPS | IN_THE_RUNTIME
-    ALL = PREPARING | USING
-
-    def has(self, mode: str) -> bool:
-        return In[mode.upper()] in self
-
-
-class Is(enum.Flag):
-    PLAIN = 0
-    COMMON = enum.auto()
-    """`--help` shows it first."""
-    FIXED = enum.auto()
-    """A run cannot be resumed with another value."""
-    FREE = enum.auto()
-    """It can, although the rest of its group is fixed."""
-    FOR_USE = enum.auto()
-    """A config file may give it for a run that is already trained."""
-    TRAINED_IN = enum.auto()
-    """It describes the trained model, so the run's own value wins over a config file's."""
-    NETWORK = enum.auto()
-    """It describes the word vectors and the layers, which another task can take over."""
-    UNSHAPED = enum.auto()
-    """It changes what the same weights compute, and their shapes do not show it."""
-    OWN = enum.auto()
-    """It belongs to one run, and is not passed on to a run that starts from its weights."""
-    LOCAL = enum.auto()
-    """The ranks of a job may differ in it. How the text is read shows in the corpus's fingerprint."""
-    UNSTORED = enum.auto()
-    """A run folder never passes it on."""
-    ADDRESS = enum.auto()
-    """It may be a URL, with a password or a signature in it."""
-    FILES = enum.auto()
-    """It says which files the text is in."""
-    READING = enum.auto()
-    """It says how a file is read."""
-    EXPORTED = enum.auto()
-    """An export keeps it. No path is."""
-    UNEXPORTED = enum.auto()
-    """Although the rest of its group is."""
-    FOR_CHECKPOINTS = enum.auto()
-    """It has no effect on the use of an export."""
-    HARDWARE = UNSTORED | FOR_USE | LOCAL
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What else must hold for a setting to act."""
-
-    what: str
-    met: Callable[[Any], object]
-    """Of the whole config."""
-    modes: In = In.ALL
-
-
-def when(name: str, *values: object, modes: In = In.ALL) -> Needs:
-    """Another setting must have one of `values`, or without any, a true one."""
-    value_in = operator.attrgetter(name)
-    if not values:
-        return Needs(name, value_in, modes)
-    shown = " or ".join(str(x).lower() if isinstance(x, bool) else str(x) for x in values)
-    return Needs(f"{name}={shown}", lambda config: value_in(config) in values, modes)
-
-
-@dataclass(frozen=True)
-class OneOf:
-    """Giving one of the settings that have the same `group` clears the others."""
-
-    group: str
-
-
-@dataclass(frozen=True)
-class Unless:
-    """These flags outrank it."""
-
-    flags: tuple[str, ...]
-
-
-class Group(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class Setting(NamedTuple):
-    field: FieldInfo
-    modes: In = In.STEPS
-    traits: Is = Is.PLAIN
-    needs: tuple[Needs, ...] = ()
-
-    def facts(self, kind: type[T]) -> list[T]:
-        """Those in its own annotation."""
-        return [fact for fact in self.field.metadata if isinstance(fact, kind)]
-
-    def child(self, field: FieldInfo) -> "Setting":
-        """A member of this group."""
-        own = Setting(field)
-        traits = functools.reduce(operator.or_, own.facts(Is), self.traits)
-        traits &= ~Is.FIXED if Is.FREE in traits else traits
-        traits &= ~Is.EXPORTED if Is.UNEXPORTED in traits else traits
-        return Setting(
-            field, [self.modes, *own.facts(In)][-1], traits, (*self.needs, *own.facts(Needs))
-        )
-
-
-def walk(group: type[Group], above: Setting, prefix: str = "") -> Iterator[tuple[str, Setting]]:
-    """Each setting by its dotted name, and each group by its name and a dot."""
-    for name, field in group.model_fields.items():
-        setting = above.child(field)
-        if isinstance(field.default, Group):
-            yield f"{prefix}{name}.", setting
-            yield from walk(type(field.default), setting, f"{prefix}{name}.")
-        else:
-            yield prefix + name, setting
+from lm.util import framework
+from lm.util.errors import UserError
 
 
 def _compiles(pattern: str) -> str:
@@ -164,9 +43,138 @@ def _compiles(pattern: str) -> str:
 Regex = Annotated[str, AfterValidator(_compiles)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-NEW_WEIGHTS = Needs(
-    "new weights, not load_model's", lambda c: not (c.load_model and c.keep_tokenizer), In.STEPS
-)
-
 MAX_VOCABULARY = 5_000_000
-FOR_TOKENS = when("task", "language_model")
+USERS_NAME = re.compile(r"\w+(\.\w+)*:\w+")
+P = TypeVar("P", bound="Part")
+G = TypeVar("G", bound="GroupWithParts")
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Is(enum.Enum):
+    """On a setting of a user's part: whether a run can be resumed with another value."""
+
+    FREE = enum.auto()
+    FIXED = enum.auto()
+
+
+class Part(Group, ABC):
+    """Frozen settings, with the methods that they steer."""
+
+
+def is_users(name: str) -> bool:
+    return ":" in name
+
+
+def failure_in(file: str | None, error: Exception) -> str:
+    """What went wrong in a user's code, and on which line."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
+    line = f", line {frames[-1].lineno}" if frames else ""
+    return f"{file}{line}: {type(error).__name__}: {error}"
+
+
+@dataclass(frozen=True, eq=False)
+class Slot(Generic[P]):
+    group: str
+    key: str
+    base: type[Any]
+    ours: Mapping[str, type[P]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}.{self.key}"
+
+    def __get_pydantic_core_schema__(self, _source: Any, handler: Any) -> Any:
+        return handler(Annotated[str, BeforeValidator(self._as_name)])
+
+    def _as_name(self, value: Any) -> str:
+        name = f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else str(value)
+        if name not in self.ours and not USERS_NAME.fullmatch(name):
+            raise ValueError(f"give one of {', '.join(self.ours)}, or your own as module:Class")
+        return name
+
+    def if_imported(self, name: str) -> type[P] | None:
+        module, _, attribute = name.partition(":")
+        found = self.ours.get(name) or getattr(sys.modules.get(module), attribute, None)
+        return found if isinstance(found, type) and issubclass(found, self.base) else None
+
+    def find(self, name: str) -> type[P]:
+        """A user's module may be installed, on PYTHONPATH, or in the working folder."""
+        if found := self.if_imported(name):
+            return found
+        module, _, attribute = name.partition(":")
+        framework.load()  # Before the module's own import, which would not set it up.
+        sys.path.append(here := os.getcwd())
+        try:
+            importlib.invalidate_caches()
+            importlib.import_module(module)
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+                raise UserError(
+                    f"{self.name}={name}: there is no module {module}. Put it in the working "
+                    "folder, or its folder on PYTHONPATH."
+                ) from None
+            frames = traceback.extract_tb(error.__traceback__)
+            file = next((x.filename for x in frames if x.name == "<module>"), module)
+            raise UserError(f"{self.name}={name}: {failure_in(file, error)}") from None
+        finally:
+            sys.path.remove(here)
+        if not (found := self.if_imported(name)):
+            raise UserError(
+                f"{self.name}={name}: {module} has no class {attribute} that derives from "
+                f"lm.parts.{self.base.__name__}."
+            )
+        if lacking := ", ".join(sorted(found.__abstractmethods__)):
+            raise UserError(f"{self.name}={name}: {attribute} must define {lacking}.")
+        return found
+
+    def of(self, group: "GroupWithParts") -> P:
+        """The part that `group` chooses. What the group leaves unset has the part's own default."""
+        kind = self.find(getattr(group, self.key))
+        given = group.model_fields_set | (type(group).model_fields.keys() - group.of_parts)
+        return kind(**{name: getattr(group, name) for name in kind.model_fields.keys() & given})
+
+    def owners(self, setting: str) -> list[str]:
+        """Those of our parts that have this setting."""
+        return [name for name, kind in self.ours.items() if setting in kind.model_fields]
+
+
+class GroupWithParts(Group):
+    model_config = ConfigDict(extra="allow")
+    slots: ClassVar[tuple[Slot[Any], ...]] = ()
+    of_parts: ClassVar[frozenset[str]] = frozenset()
+    """The fields that came from our own parts."""
+
+    @property
+    def users_parts(self) -> dict[Slot[Any], str]:
+        return {x: getattr(self, x.key) for x in self.slots if is_users(getattr(self, x.key))}
+
+    @model_validator(mode="after")
+    def _fits_its_parts(self) -> Self:
+        if self.model_extra and not self.users_parts:
+            problems: list[Any] = [
+                {"type": "extra_forbidden", "loc": (name,), "input": value}
+                for name, value in self.model_extra.items()
+            ]
+            raise ValidationError.from_exception_data(type(self).__name__, problems)
+        for slot in self.slots:
+            if slot not in self.users_parts:  # Two parts may differ in a setting's default.
+                self.__dict__.update(slot.of(self))
+        return self
+
+
+def with_parts(group: type[G]) -> type[G]:
+    """Add the settings of all our parts that the group's `slots` can choose."""
+    fields: dict[str, Any] = {}
+    for kind in (kind for slot in group.slots for kind in slot.ours.values()):
+        for name, field in kind.model_fields.items():
+            fields.setdefault(name, (field.annotation, field))
+    whole = pydantic.create_model(
+        group.__name__, __base__=group, __module__=group.__module__, **fields
+    )
+    whole.of_parts = frozenset(fields)
+    return whole

@@ -8,7 +8,7 @@ import pytest
 import lm
 from lm.cli.help import page
 from lm.config import files
-from lm.config.overrides import FIELDS
+from lm.config.settings import FIELDS
 from lm.data.corpus.prepare import prepare
 from lm.places import SHIPPED_CONFIGS
 from tests.support import ROOT, execute, finish, metrics, started, write_labelled

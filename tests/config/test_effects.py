@@ -7,9 +7,11 @@ import pytest
 
 import lm
 import lm.cli.modes
-from lm.config import effects
-from lm.config.overrides import FIELDS
-from lm.config.settings import SETTINGS
+from lm.cli.arguments import FLAGS
+from lm.cli.help import COMMON
+from lm.config import effects, roles
+from lm.config.roles import Names
+from lm.config.settings import FIELDS
 
 SPECIAL = {
     **dict.fromkeys(
@@ -111,7 +113,7 @@ def test_what_a_mode_does_not_read_changes_nothing(mode, tiny, trained, command,
         "prepare": [tiny, "--mode=prepare"],
         "benchmark": [tiny, "--benchmark"],
     }.get(mode, [f"--logdir={trained}", f"--mode={mode}", f"--input={tmp_path / 'lines'}"])
-    idle = {name for name in FIELDS.keys() - APART if not SETTINGS[name].modes.has(mode)}
+    idle = {name for name in FIELDS.keys() - APART if mode not in effects.modes_of(name)}
     plain, changed = command(*flags), command(*flags, *map(flag, idle))
     assert noted(changed.err) - noted(plain.err) == idle
     assert (
@@ -209,3 +211,11 @@ def test_help_for_one_mode_and_the_version(command):
     assert "--score.format=" in out and "--input=" in out
     assert "--optimizer." not in out and "--prompt=" not in out
     assert re.fullmatch(r"lstm-lm \d\S+, tensorflow 2\.\S+\n", command("--version").out)
+
+
+def test_each_name_in_a_list_of_settings_is_one():
+    lists = [x for x in vars(roles).values() if isinstance(x, Names)]
+    lists += [*effects.OF_TASK.values(), *map(Names, [*effects.READ_IN, *effects.NEEDS])]
+    lists += [COMMON, lm.cli.modes.FOR_CHECKPOINTS]
+    for pattern in (x for names in lists for x in names.patterns + names.exceptions):
+        assert any(name in Names(pattern) for name in FLAGS | FIELDS), pattern

@@ -6,7 +6,7 @@ import pytest
 
 import lm
 from lm.config import merge
-from lm.config.settings import SETTINGS
+from lm.config.settings import FIELDS
 
 PLACES_AND_AMOUNTS = {
     "data_root": "general",
@@ -48,7 +48,7 @@ def test_no_setting_that_could_name_a_file_is_inherited():
             typing.get_origin(kind) is not tuple and any(map(is_free_text, typing.get_args(kind)))
         )
 
-    texts = {name for name, x in SETTINGS.items() if is_free_text(x.field.annotation)}
+    texts = {name for name, x in FIELDS.items() if is_free_text(x.annotation)}
     inherited = texts & merge.inherited(lm.Config()).keys()
     assert inherited == {"model.cell", "model.softmax", "tokenizer.language"}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lm import Config
-from lm.config.training import Larc, OptimizerSettings
+from lm.config.settings import Larc, OptimizerSettings
 from lm.model.weights import Filled, Param
 from lm.optim.optimizers import OPTIMIZER, Muon, Update
 from lm.training.schedule import Progress, learning_rate, validation_steps

@@ -15,7 +15,7 @@ import lm
 from lm import resolve
 from lm.cli import arguments
 from lm.config import files
-from lm.config.settings import SETTINGS
+from lm.config.settings import FIELDS
 from lm.data.corpus.prepare import prepare
 from lm.data.text import pieces
 from lm.data.text.tokenizer import Tokenizer
@@ -136,5 +136,5 @@ def test_a_stored_corpus_opens_and_equals_one_prepared_now(release, stored, comm
 def test_the_documented_names_are_still_there(release):
     interface = RELEASES[release]["interface"]
     assert {name for name in interface["names"] if "." not in name} <= set(lm.__all__)
-    assert {*interface["settings"], *interface["flags"]} <= {*SETTINGS, *arguments.FLAGS}
+    assert {*interface["settings"], *interface["flags"]} <= {*FIELDS, *arguments.FLAGS}
     assert all(files.find(name).is_file() for name in interface["configs"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config.using import Generate
+from lm.config.settings import Generate
 from lm.inference import generate
 from lm.runs.folder import RunFolder
 from tests.support import execute

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.config.data import Data
+from lm.config.settings import Data
 from lm.data.corpus.reading import BLOCK
 from lm.util.console import say, warn
 from lm.util.errors import UserError

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lm.config import Config
-from lm.config.data import FORMER_SPLITS
 from lm.config.overrides import defaults, override, without_secrets
+from lm.config.roles import FILES, READING
+from lm.config.settings import FORMER_SPLITS
 from lm.data.corpus import given, mixing, reading, sources, vocabulary
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.reuse import cached, work_folder
@@ -23,7 +24,6 @@ from lm.storage import digest, read_json, write_json
 from lm.util import urls
 from lm.util.console import say, warn
 from lm.util.errors import Damaged, Unreadable, UserError
-from lm.util.setting import Is
 
 Opened = tuple[str, Splits, Path]
 """A source's name, its files, and a folder for its work."""
@@ -227,7 +227,7 @@ def prepare(
 
 
 def without_files(config: Config) -> Config:
-    return override(config, defaults(Is.FILES))
+    return override(config, defaults(FILES))
 
 
 def from_given(
@@ -237,7 +237,7 @@ def from_given(
     reader: Reader,
     sizing: Sizing | None = None,
 ) -> Corpus:
-    config = without_files(override(config, defaults(Is.READING)))
+    config = without_files(override(config, defaults(READING)))
     (home := _home(config)).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home) as work:
         source = given.spooled(texts, reader.fields, Path(work))

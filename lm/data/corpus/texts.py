@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lm.config import Config
-from lm.config.data import Data
+from lm.config.settings import Data
 from lm.data.corpus import holdout, reading, splits
 from lm.data.corpus.files import File
 from lm.data.corpus.holdout import GivenSplits

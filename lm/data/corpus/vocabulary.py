@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lm.config import Config
-from lm.config.data import Tokenization
+from lm.config.settings import Tokenization
 from lm.data.corpus import reading
 from lm.data.corpus.cutting import Cutter
 from lm.data.corpus.store import Size

@@ -12,7 +12,7 @@ from typing import Any
 
 import sentencepiece
 
-from lm.config.data import Tokenization
+from lm.config.settings import Tokenization
 from lm.util.errors import UserError
 
 DEFAULT_SIZE = 8000

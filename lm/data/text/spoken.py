@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from lm.config.data import Tokenization
+from lm.config.settings import Tokenization
 from lm.data.text import numbers
 from lm.data.text.earlier_editions import FirstEdition, second_edition
 from lm.data.text.english import MAY_CHANGE, English

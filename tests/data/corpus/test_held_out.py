@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lm
-from lm.config.data import Data
+from lm.config.settings import Data
 from lm.data.corpus import holdout
 from lm.data.corpus.prepare import prepare
 from lm.tasks.classifier.labelled import LabelledText

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
-from lm.config.data import Tokenization
+from lm.config.settings import Tokenization
 from lm.data.corpus import reading, sentences
 from lm.data.corpus.prepare import prepare
 from lm.data.text import english
