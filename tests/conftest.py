@@ -137,7 +137,6 @@ def trained(_trained, tmp_path):
 @pytest.fixture(scope="session")
 def spoken_run(tmp_path_factory, tiny):
     """A SentencePiece model of lines, and its ONNX exports. Tests must leave it as it is."""
-    pytest.importorskip("tf2onnx")
     folder = tmp_path_factory.mktemp("spoken") / "run"
     flags = [
         "--tokenizer.kind=sentencepiece",

@@ -43,7 +43,7 @@ def _notes(flags: Flags, changes: Iterable[str], config: Config, is_export: bool
     if mode not in USING:
         return
     yield from effects.unmet(settings, config, mode)
-    for name in given:
+    for name in (x for x in given if mode in effects.modes_of(x)):
         if winners := [x for x in OUTRANKED_BY.get(name, ()) if x in given]:
             yield f"{name}: no effect beside --{winners[0]}."
         if name in READING and mode in ("eval", "infer") and not flags.input:

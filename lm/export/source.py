@@ -1,11 +1,13 @@
 """What the formats are written from, and checked against."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,7 +87,8 @@ class Source:
             return {"log_probs": log_probs, "new_state": state}  # ONNX has one namespace.
 
         logging.getLogger("tf2onnx").setLevel(logging.ERROR)
-        with quiet(), warnings.catch_warnings(action="ignore"):
+        # On import it sets TF_CPP_MIN_LOG_LEVEL=3, under which child processes would hide their errors.
+        with quiet(), warnings.catch_warnings(action="ignore"), patch.dict(os.environ):
             from onnx import numpy_helper
             from tf2onnx import convert
 

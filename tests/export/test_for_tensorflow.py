@@ -128,7 +128,6 @@ def test_strings_are_cut_as_the_tokenizer_cuts_them(kind, spoken):
     ],
 )
 def test_a_run_and_its_exports_give_one_score(settings, tiny, command, tmp_path, untrained):
-    pytest.importorskip("tf2onnx")
     lines = odd_lines(600)
     text = "\n".join(lines[:400]).replace("\0", "").replace("\uffff", "")
     (tmp_path / "text.txt").write_text(text)

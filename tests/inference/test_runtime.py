@@ -1,6 +1,7 @@
 """An export folder as a model, here and in an install without TensorFlow."""
 
 import json
+import os
 import shutil
 import sys
 import tomllib
@@ -60,6 +61,11 @@ def test_a_shared_beginning_is_read_once(index, name, models, monkeypatch):
         tuple(ids[:n]) for ids in map(model.encode, LINES[:5]) for n in range(len(ids) + 1)
     }
     assert sum(len(call.args[0]) for call in step.call_args_list) == len(beginnings)
+
+
+def test_exporting_does_not_hide_the_errors_of_later_processes(export):
+    """tf2onnx sets this to 3 as it is imported."""
+    assert "tf2onnx" in sys.modules and os.environ["TF_CPP_MIN_LOG_LEVEL"] != "3"
 
 
 def test_int8_products_are_integer_ones_that_cannot_overflow_on_avx2(export, tmp_path):

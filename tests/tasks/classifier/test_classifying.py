@@ -19,7 +19,6 @@ def model(classifier_run):
 
 @pytest.fixture(scope="module")
 def export(classifier_run, tmp_path_factory):
-    pytest.importorskip("tf2onnx")
     folder = tmp_path_factory.mktemp("export")
     assert (
         lm.cli.main([f"--logdir={classifier_run}", "--mode=export", f"--export.folder={folder}"])
