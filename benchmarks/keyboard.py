@@ -10,13 +10,14 @@ import re
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 import lm
 from lm.data.corpus.prepare import prepare
 from lm.inference import complete
-from lm.inference.complete import of_all
+from lm.inference.complete import keystroke_savings
 from lm.runs.folder import RunFolder
 
 K, TIMED_CHARACTERS, DISCOUNT = 3, 20_000, 0.75
@@ -26,11 +27,7 @@ TOKEN = re.compile(rf"{complete.WORD.pattern}|\S|\n")
 class Trigram:
     """Interpolated Kneser-Ney, over words and marks. Only the words are suggested."""
 
-    engine = None
-
-    @staticmethod
-    def read(nodes):
-        return nodes
+    engine = SimpleNamespace(forward=list)
 
     def __init__(self, text):
         tokens = TOKEN.findall(f"\n\n{text}")
@@ -85,7 +82,7 @@ def main(run, trigram=None):
     if trigram:
         whole = prepare(folder.config)  # A run keeps only the start of the training text.
         model = Trigram(whole.tokenizer.decode(whole.ids("train").tolist()))
-        print("A word trigram:", of_all(model, test.split("\n"), K, 1))
+        print("A word trigram:", keystroke_savings(model, test.split("\n"), K, 1))
         return
     for int8 in (False, True):
         model = lm.load(Path(run, "export"), int8=int8)

@@ -37,7 +37,7 @@ from lm.util import machine, urls
 from lm.util.console import note, say
 from lm.util.errors import Damaged, UserError
 
-MODELS: dict[str, type[OpenModel[Any]]] = {
+MODELS: dict[str, type[OpenModel]] = {
     "language_model": LanguageModel,
     "classifier": Classifier,
 }
@@ -340,7 +340,7 @@ def plain_config(config: Config, changes: Changes, trust_code: bool) -> Config:
 
 def opened(
     file: str | Path | None, changes: Changes, mode: str, trust_code: bool = False
-) -> OpenModel[Any]:
+) -> OpenModel:
     """The model in logdir, with its own config under the file's and the flags' settings for using it."""
     machine.check_only_one()
     given, in_file = _from_file(file, changes, mode) if file else (merge.top_level(changes), set())

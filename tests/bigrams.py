@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import lm
 from lm.data.corpus.prepare import prepare
-from lm.inference.engines import Scores
+from lm.inference.engines import Engine, Scores
 from lm.inference.inputs import Item
 from lm.inference.score import LineScorer, as_table, score_items
 from lm.openseq2seq.processed import REPLACEMENTS
@@ -18,23 +18,19 @@ from lm.openseq2seq.processed import REPLACEMENTS
 WORDS = ["and", "the", "said", "Alice", "Mock Turtle", "Queen", "went", "don 't", "x-ray"]
 
 
-class Bigrams:
-    state_size = 1
-
+class Bigrams(Engine):
     def __init__(self, corpus, smoothing=1e-6):
+        super().__init__(corpus.tokenizer, 1, resets_at_eos=False)
         self.ends = corpus.tokenizer.ends_a_word
         ids, self.eos = corpus.ids("train").astype(int), corpus.tokenizer.eos
         counts = np.full([len(corpus.tokenizer)] * 2, smoothing)
         np.add.at(counts, (ids[:-1], ids[1:]), 1)
         self.table = np.log(counts / counts.sum(1, keepdims=True)).astype(np.float32)
 
-    def read(self, ids, state):
-        return state
-
     def step(self, ids, state):
         return self.table[ids], state
 
-    def score(self, ids, segments, detailed):
+    def score(self, ids, segments, detailed=False):
         inputs = np.append(np.int32(self.eos), ids[:-1])
         inputs[segments[:, 0]] = self.eos
         details = np.stack([np.ones(len(self.table)), np.exp(self.table) @ self.ends], 1)
@@ -83,7 +79,7 @@ def model_of(corpus):
 
 
 def results(corpus, line, detailed=False):
-    scorer = LineScorer(corpus.tokenizer, Bigrams(corpus))
+    scorer = LineScorer(Bigrams(corpus))
     return score_items([Item({"text": line}, [line], False)], lambda x: scorer(x, detailed), None)
 
 

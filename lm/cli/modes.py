@@ -119,7 +119,7 @@ def _train(flags: Flags, config: Config, changes: dict[str, str]) -> int:
     return EXIT_STOPPED if result["stopped"] == "signal" else 0
 
 
-def _infer(flags: Flags, model: OpenModel[Any]) -> None:
+def _infer(flags: Flags, model: OpenModel) -> None:
     target = outputs.checked("infer_output_file", flags, model.config)
     lines = model.infer_lines(flags.prompt, flags.input)
     first = list(itertools.islice(lines, 1))  # Most bad input shows here, before a file is emptied.

@@ -69,7 +69,7 @@ def text(
     classes: Sequence[str],
     saved: Stored,
 ) -> str:
-    noun, tag, use, reading = LANGUAGE_MODEL if engine.writes_text else CLASSIFIER
+    noun, tag, use, reading = LANGUAGE_MODEL if engine.is_language_model else CLASSIFIER
     model = config.model
     weights = sum(value.shape.num_elements() for value in engine.params.values())
     facts = {

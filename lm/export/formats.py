@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm.export import litert, saved_model, stock_keras
-from lm.export.source import Agreement, Source, writing_no_text
+from lm.export.source import Agreement, Source, needs_a_language_model
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.util.framework import quiet
 
@@ -46,7 +46,9 @@ def _sherpa(kind: str) -> Format:
         return getattr(importlib.import_module("lm.export.sherpa"), f"{verb}_{kind}")(source, path)
 
     write, check = functools.partial(call, "write"), functools.partial(call, "check")
-    return Format(write, check, ONNX_MODULES, "onnx", needs_tokens=True, obstacle=writing_no_text)
+    return Format(
+        write, check, ONNX_MODULES, "onnx", needs_tokens=True, obstacle=needs_a_language_model
+    )
 
 
 def _in_int8(exact: Format, write: Callable[..., None]) -> Format:

@@ -158,7 +158,7 @@ class Lines:
         self._tokens = tokens
 
     def _read(self, ids: Tensor, state: Tensor) -> dict[str, Tensor]:
-        if self._engine.reads_lines_alone:
+        if self._engine.resets_at_eos:
             state = tf.where(tf.equal(ids, self._engine.tokenizer.eos)[:, None], 0.0, state)
         return self._step(ids, state)
 
@@ -268,7 +268,7 @@ def write(source: Source, path: Path) -> None:
     module.weights = source.module.weights
     module.step = source.module.step
     signatures = {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: module.step}
-    if source.engine.writes_text:
+    if source.engine.is_language_model:
         signatures |= add_signatures(module, source.engine)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures=signatures, options=options)
@@ -277,35 +277,23 @@ def write(source: Source, path: Path) -> None:
 def _largest_difference(source: Source, signatures: Any) -> float:
     """Of the signatures for whole lines, from the checkpoint's step."""
     engine = source.engine
-    inputs = source.ids[:-1]
-    rows = np.arange(source.ids.shape[1])
-    state = np.zeros((len(rows), engine.state_size), np.float32)
-    expected = []
-    for ids, targets in zip(inputs, source.ids[1:], strict=True):
-        resets = (ids == engine.tokenizer.eos) & engine.reads_lines_alone
-        log_probs, state = engine.step(ids, state * ~resets[:, None])
-        expected.append(log_probs[rows, targets])
-    padded = tf.constant(source.ids[1:].T)
-    lengths = tf.fill([len(rows)], len(inputs))
-    scores = signatures["score"](ids=padded, lengths=lengths)["token_log_probs"][:, :-1]
-    best = signatures["top_k"](ids=padded, lengths=lengths - 1, k=tf.ones_like(lengths))
-    return float(
-        np.max(
-            [
-                abs(scores.numpy().T - expected).max(),
-                abs(best["log_probs"].numpy()[:, 0] - log_probs.max(1)).max(),
-            ]
-        )
-    )
+    targets = source.ids[1:].T
+    expected = np.empty(targets.shape)
+    peaks = np.empty(len(targets))
+    for time, rows, log_probs in engine.unroll(source.ids[:-1].T, engine.resets_at_eos):
+        expected[rows, time] = log_probs[np.arange(len(rows)), targets[rows, time]]
+        peaks[rows] = log_probs.max(1)
+    ids = tf.constant(targets)
+    lengths = tf.fill([len(targets)], targets.shape[1])
+    scores = signatures["score"](ids=ids, lengths=lengths)["token_log_probs"].numpy()
+    best = signatures["top_k"](ids=ids, lengths=lengths - 1, k=tf.ones_like(lengths))["log_probs"]
+    return float(np.abs(np.append(scores[:, :-1] - expected, best.numpy()[:, 0] - peaks)).max())
 
 
 def check(source: Source, path: Path) -> Agreement:
     loaded = tf.saved_model.load(str(path))
     found = source.compare(by_name(loaded.step))
-    if not source.engine.writes_text:
+    if not source.engine.is_language_model:
         return found
-    return found._replace(
-        max_difference=float(
-            np.max([found.max_difference, _largest_difference(source, loaded.signatures)])
-        )
-    )
+    largest = np.maximum(found.max_difference, _largest_difference(source, loaded.signatures))
+    return found._replace(max_difference=float(largest))

@@ -4,7 +4,7 @@ Both take the recogniser's token ids. sherpa-onnx passes tensors by position.
 """
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,7 +12,6 @@ from onnx import numpy_helper
 
 from lm.evaluation.segments import cut
 from lm.export.source import Agreement, Source
-from lm.inference.engines import Engine
 from lm.inference.onnx_engine import session
 
 OFFLINE = """
@@ -134,23 +133,20 @@ def check_offline(source: Source, path: Path) -> Agreement:
         [[*row[:n], source.engine.tokenizer.eos] for row, n in zip(ours, lengths, strict=True)]
     )
     segments = cut(len(ids), np.cumsum(lengths + 1))
-    totals = np.add.reduceat(
-        cast(Engine, source.engine).score(ids, segments, False).log_probs, segments[:, 0]
-    )
+    totals = np.add.reduceat(source.engine.score(ids, segments).log_probs, segments[:, 0])
     return _agreement(totals / (lengths + 1), -nll / (lengths + 1))
 
 
 def check_online(source: Source, path: Path) -> Agreement:
     assert source.recogniser
-    (theirs, ours) = _text(source)
+    theirs, ours = _text(source)
     model = session(path)
-    state = np.zeros((len(ours), source.engine.state_size), np.float32)
-    h = state[None]
-    c = state[None]
-    checks = []
-    for their_ids, our_ids in zip(theirs.T, ours.T, strict=True):
-        log_probs, state = source.engine.step(our_ids, state)
-        scores, h, c = model.run(None, {"x": their_ids[:, None], "h": h, "c": c})
-        checks.append(_agreement(log_probs[:, source.recogniser.ours], scores))
+
+    def step(ids: Any, state: Any) -> tuple[Any, Any]:
+        scores, h, _ = model.run(None, {"x": ids[:, None], "h": state[None], "c": state[None]})
+        return scores, h[0]
+
+    both = zip(source.engine.unroll(ours), source.engine.unroll(theirs, step=step), strict=True)
+    checks = [_agreement(a[2][:, source.recogniser.ours], b[2]) for a, b in both]
     largest, ratios = np.transpose(checks)
     return Agreement(float(largest.max()), float(ratios.mean()))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +29,8 @@ def by_name(function: Callable[..., Any]) -> Step:
     return step
 
 
-def writing_no_text(engine: CheckpointEngine) -> str:
-    return "" if engine.writes_text else "takes a language model, and this run holds none"
+def needs_a_language_model(engine: CheckpointEngine) -> str:
+    return "" if engine.is_language_model else "takes a language model, and this run holds none"
 
 
 class Agreement(NamedTuple):
@@ -87,11 +86,13 @@ class Source:
             return {"log_probs": log_probs, "new_state": state}  # ONNX has one namespace.
 
         logging.getLogger("tf2onnx").setLevel(logging.ERROR)
-        # On import it sets TF_CPP_MIN_LOG_LEVEL=3, under which child processes would hide their errors.
-        with quiet(), warnings.catch_warnings(action="ignore"), patch.dict(os.environ):
+        log_level = os.environ["TF_CPP_MIN_LOG_LEVEL"]
+        with quiet(), warnings.catch_warnings(action="ignore"):
             from onnx import numpy_helper
             from tf2onnx import convert
 
+            # That import sets it to 3, under which child processes would hide their errors.
+            os.environ["TF_CPP_MIN_LOG_LEVEL"] = log_level
             function = tf.function(step, autograph=False)
             model, _ = convert.from_function(function, [*self._inputs(), *more], opset=OPSET)
         del model.graph.input[2:]
@@ -102,13 +103,11 @@ class Source:
     def compare(self, step: Step) -> Agreement:
         """With what evaluation gives, where that has a value, and everywhere with the checkpoint's step."""
         (times, rows, entries), expected, shares = self._evaluated
-        ours = theirs = np.zeros((self.ids.shape[1], self.engine.state_size), np.float32)
+        lines = self.ids[:-1].T
         largest = []
         found = np.empty_like(expected)
-        for time, inputs in enumerate(self.ids[:-1]):
-            stepped, ours = self.engine.step(inputs, ours)
-            log_probs, theirs = step(inputs, theirs)
-            log_probs = np.asarray(log_probs)
+        both = zip(self.engine.unroll(lines), self.engine.unroll(lines, step=step), strict=True)
+        for (time, _, stepped), (_, _, log_probs) in both:
             now = times == time
             found[now] = log_probs[rows[now], entries[now]]
             largest.append(np.abs(stepped - log_probs).max())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lm.data.text.tokenizer import Floats
-from lm.export.source import Agreement, Source, writing_no_text
+from lm.export.source import Agreement, Source, needs_a_language_model
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.model.cells import GRU, LSTM
 from lm.model.heads import AdaptiveSoftmax, FullSoftmax, SampledSoftmax
@@ -17,7 +17,7 @@ from lm.model.spec import INPUT_TABLE, PROJECTION, Layer
 
 def obstacle(engine: CheckpointEngine) -> str:
     spec = engine.network.spec
-    if reason := writing_no_text(engine):
+    if reason := needs_a_language_model(engine):
         return reason
     if type(spec.cell) not in (LSTM, GRU):
         return (
@@ -105,9 +105,10 @@ def check(source: Source, path: Path) -> Agreement:
     for layer in model.layers:
         layer.use_cudnn = False  # Or Keras would take a GPU, whatever the device in force.
     last = model.layers[-1]
-    hidden = iter(
-        keras.Model(model.inputs[0], last.input)(source.ids[:-1].T).numpy().swapaxes(0, 1)
-    )
-    return source.compare(
-        lambda *_: (keras.ops.convert_to_numpy(keras.ops.log_softmax(last(next(hidden)))), None)
-    )
+    hidden = keras.Model(model.inputs[0], last.input)(source.ids[:-1].T).numpy()
+    by_time = iter(hidden.swapaxes(0, 1))
+
+    def step(_ids: Any, state: Any) -> tuple[Any, Any]:
+        return keras.ops.convert_to_numpy(keras.ops.log_softmax(last(next(by_time)))), state
+
+    return source.compare(step)

@@ -15,6 +15,7 @@ from lm.export.formats import FORMATS
 from lm.export.source import Source
 from lm.export.swap import replacing
 from lm.inference.checkpoint_engine import CheckpointEngine
+from lm.inference.engines import MIN_ROWS
 from lm.inference.rescore import save_tuned, tuned_for_export
 from lm.runs import exported
 from lm.runs.exported import ExportFolder, ModelFolder
@@ -25,7 +26,9 @@ from lm.util.console import note, say, warn
 from lm.util.errors import UserError
 from lm.util.framework import cause_of, tf
 
-CHECK_ROWS, CHECK_STEPS = 8, 128
+CHECK_ROWS = MIN_ROWS
+"""So they are one batch of `Engine.unroll`."""
+CHECK_STEPS = 128
 TOLERANCE = 1e-3
 INT8_TOLERANCE = 0.03
 MAX_SINGLE_FILE = 2**31 - 2**20
@@ -97,10 +100,10 @@ def _check_ids(origin: ModelFolder, engine: CheckpointEngine) -> NDArray[np.int3
         warn_if_unknown(origin.tokenizer, np.bincount(ids.ravel()), what)
         return ids
     random = np.random.default_rng(0)
-    state = np.zeros((CHECK_ROWS, engine.state_size), np.float32)
+    state = engine.zero_state(CHECK_ROWS)
     logits = np.log1p(np.tile(cast(NDArray[np.int64], origin.counts), (CHECK_ROWS, 1)))
     for time in range(CHECK_STEPS):
-        if engine.writes_text:
+        if engine.is_language_model:
             logits, state = engine.step(ids[time], state)
         ids[time + 1] = (logits + random.gumbel(size=logits.shape)).argmax(1)
     return ids

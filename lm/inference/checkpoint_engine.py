@@ -1,7 +1,8 @@
 """A checkpoint's weights, run by TensorFlow on a CPU or a GPU. Exports are written from this."""
 
 import functools
-from abc import ABC, abstractmethod
+import itertools
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ from lm.config import Config
 from lm.data.text.tokenizer import UNK, Floats, Ids, Tokenizer
 from lm.evaluation.perplexity import LONG_WINDOW, Scorer, Window
 from lm.evaluation.segments import Segments
-from lm.inference.engines import PrefixTree, Scores, StepOutput, shared_fraction
+from lm.inference.engines import MAX_TREE_SEGMENTS, Engine, Picked, Scores
 from lm.kernels.softmax import FEW_TOKENS
 from lm.model.network import join_state, split_state, token_by_token
 from lm.model.spec import ModelSpec, model_spec
 from lm.tasks.classifier import pooling
 from lm.tasks.classifier.examples import encode_document
-from lm.tasks.classifier.pooling import classifier_spec, framed
+from lm.tasks.classifier.pooling import classifier_spec
 from lm.tasks.classifier.training import TextReader
 from lm.util.framework import exact_float32, forgetting_gradients, tf
 from lm.util.tensors import Params, Tensor, compiled
@@ -33,19 +34,16 @@ class Evaluated(NamedTuple):
     """In the mean loss."""
 
 
-class CheckpointEngine(ABC):
-    state_size: int
-    writes_text = False
-    """Its `decode` predicts the next token."""
-    reads_lines_alone = False
+class CheckpointEngine(Engine):
+    is_language_model = False
     exported_settings: tuple[str, ...] = ()
     """Beyond those that are marked as exported."""
 
     def __init__(
         self, spec: ModelSpec, tokenizer: Tokenizer, weights: Mapping[str, Any], device: str
     ) -> None:
+        super().__init__(tokenizer, spec.state_size, resets_at_eos=False)
         spec.check_fits(weights)
-        self.tokenizer = tokenizer
         self.device = device
         self.network = token_by_token(spec)
         with tf.device(device):
@@ -80,15 +78,6 @@ class CheckpointEngine(ABC):
     def _step(self) -> Any:
         return self._traced(lambda *x: self.decode(self.params, *x))
 
-    def along(self, ids: Ids) -> Floats:
-        """`step`'s `[T, outputs]` log-probabilities for one row, from a zero state."""
-        state = np.zeros((1, self.state_size), np.float32)
-        found = []
-        for one in ids[:, None]:
-            log_probs, state = self.step(one, state)
-            found.append(log_probs[0])
-        return np.array(found)
-
     def step(self, ids: Ids, state: Floats) -> tuple[Floats, Floats]:
         with tf.device(self.device), exact_float32():
             log_probs, after = self._step(tf.constant(ids, tf.int64), tf.constant(state))
@@ -98,22 +87,30 @@ class CheckpointEngine(ABC):
 # A language model's checkpoint, in use.
 
 
-LINES_AT_ONCE = 64
 MIN_SHARED_FRACTION = 0.3
 """With fewer of the tokens in shared prefixes, whole windows are faster than a tree."""
-MOST_LOGITS = 1 << 22
+
+
+def _shared_fraction(ids: Ids, segments: Segments) -> float:
+    """The share of the tokens that lie in a prefix which an earlier segment has too."""
+    from rapidfuzz.distance.Prefix import similarity as common_prefix_length
+
+    lines = sorted(
+        ids[start:stop].tolist() for start, stop in segments[:MAX_TREE_SEGMENTS].tolist()
+    )
+    common = sum(itertools.starmap(common_prefix_length, itertools.pairwise(lines)))
+    return common / max(1, sum(map(len, lines)))
 
 
 class NextTokenEngine(CheckpointEngine):
-    writes_text = True
+    is_language_model = True
 
     def __init__(
         self, config: Config, tokenizer: Tokenizer, weights: Mapping[str, Any], device: str
     ) -> None:
         self.spec = model_spec(config.model, len(tokenizer))
         super().__init__(self.spec, tokenizer, weights, device)
-        self.state_size = self.spec.state_size
-        self.reads_lines_alone = config.data.sentences
+        self.resets_at_eos = config.data.sentences
         self._scorer = Scorer(config, self.spec, tokenizer.eos, device)
         self._next_state = self._traced(lambda *x: self.decode(self.params, *x)[1])
         self._details = compiled(self._details_of)
@@ -122,7 +119,7 @@ class NextTokenEngine(CheckpointEngine):
         output = self.network.forward(params, ids, split_state(self.spec, state))
         return self.spec.log_probs(params, output.hidden), join_state(output.state)
 
-    def read(self, ids: Ids, state: Floats) -> Floats:
+    def prefill(self, ids: Ids, state: Floats) -> Floats:
         """Whole windows go as they do in scoring, and the rest one by one, without the softmax."""
         column = ids.astype(np.int64)[:, None]
         whole = len(ids) - len(ids) % LONG_WINDOW
@@ -135,16 +132,13 @@ class NextTokenEngine(CheckpointEngine):
                 flat = self._next_state(tf.constant(one), flat)
         return flat.numpy()
 
-    def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
+    def score(self, ids: Ids, segments: Segments, detailed: bool = False) -> Scores:
         if (
             not detailed
             and len(segments) > 1
-            and shared_fraction(ids, segments) > MIN_SHARED_FRACTION
+            and _shared_fraction(ids, segments) > MIN_SHARED_FRACTION
         ):
-            rows = max(1, MOST_LOGITS // len(self.tokenizer))
-            return PrefixTree(self._read_some, self.state_size, self.tokenizer, rows, 1).score(
-                ids, segments, False
-            )
+            return super().score(ids, segments)
         return self._in_windows(ids, segments, detailed)
 
     @cached_property
@@ -155,7 +149,9 @@ class NextTokenEngine(CheckpointEngine):
 
         return self._traced(picked, tf.TensorSpec([None, 2], tf.int64))
 
-    def _read_some(self, ids: Ids, state: Floats, rows: Ids, targets: Ids) -> StepOutput:
+    def step_and_pick(
+        self, ids: Ids, state: Floats, rows: Ids, targets: Ids, detailed: bool
+    ) -> Picked:
         """Only the wanted log-probabilities leave the device."""
         with tf.device(self.device), exact_float32():
             log_probs, after = self._picked(ids, state, np.stack([rows, targets], 1))
@@ -199,7 +195,7 @@ class NextTokenEngine(CheckpointEngine):
 
     def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
         ids = np.array([tokenizer.eos, *tokenizer.encode(line), tokenizer.eos])
-        log_probs = self.along(ids[:-1])[np.arange(len(ids) - 1), ids[1:]].astype(float)
+        log_probs = np.array([x[0, ids[time + 1]] for time, _, x in self.unroll([ids[:-1]])], float)
         return {
             "ids": ids[1:-1].tolist(),
             "log_prob": round(log_probs.sum(), 4),
@@ -211,24 +207,16 @@ class NextTokenEngine(CheckpointEngine):
 
     def recited(self, lines: Mapping[int, str]) -> list[int]:
         """A line is recited if, after its first half, each of its other tokens is the likeliest."""
-        texts = {number: self.tokenizer.encode(line) for number, line in lines.items()}
-        order = sorted((x for x in texts if len(texts[x]) > 1), key=lambda x: len(texts[x]))
-        recited = []
-        for first in range(0, len(order), LINES_AT_ONCE):
-            going = np.array(order[first : first + LINES_AT_ONCE])
-            ids = np.full(len(going), self.tokenizer.eos)
-            state = np.zeros((len(going), self.state_size), np.float32)
-            for time in range(len(texts[going[-1]])):
-                log_probs, state = self.step(ids, state)
-                ids, lengths = np.array([(texts[x][time], len(texts[x])) for x in going]).T
-                guessed = (log_probs.argmax(1) == ids) & (ids != self.tokenizer.index[UNK])
-                holds = guessed | (time < (lengths + 1) // 2)
-                ends = lengths == time + 1
-                recited += going[holds & ends].tolist()
-                going, ids, state = (x[holds & ~ends] for x in (going, ids, state))
-                if not len(going):
-                    break
-        return sorted(recited)
+        encoded = {number: self.tokenizer.encode(line) for number, line in lines.items()}
+        numbers = np.array([number for number, ids in encoded.items() if len(ids) > 1], int)
+        texts = [encoded[number] for number in numbers.tolist()]
+        inputs = [np.append(self.tokenizer.eos, ids[:-1]) for ids in texts]
+        is_recited = np.ones(len(texts), bool)
+        for time, rows, log_probs in self.unroll(inputs):
+            targets, lengths = np.array([(texts[row][time], len(texts[row])) for row in rows]).T
+            is_likeliest = (log_probs.argmax(1) == targets) & (targets != self.tokenizer.index[UNK])
+            is_recited[rows] &= is_likeliest | (time < (lengths + 1) // 2)
+        return sorted(numbers[is_recited].tolist())
 
 
 # A classifier's checkpoint, in use.
@@ -271,7 +259,7 @@ class ClassEngine(CheckpointEngine):
 
     def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
         ids = encode_document(line, tokenizer)
-        log_probs = self.along(framed(ids, tokenizer.eos))[-1].astype(float)
+        log_probs = Engine.classify(self, [ids])[0].astype(float)
         return {"ids": ids[:-1].tolist(), "log_probs": log_probs.round(4).tolist()}
 
     def evaluated(self, ids: Ids) -> Evaluated:

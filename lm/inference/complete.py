@@ -4,13 +4,14 @@ import bisect
 import functools
 import heapq
 import itertools
+import math
 import operator
 import re
 import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -23,8 +24,8 @@ from lm.data.corpus.files import File
 from lm.data.text.numbers import SPACES, UNSPACED
 from lm.data.text.pieces import SPACE_MARK
 from lm.data.text.spoken import Spoken
-from lm.data.text.tokenizer import EOS, UNK, Floats, Ids, Tokenizer, composed
-from lm.inference.engines import Engine, side_by_side
+from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed, fold_case
+from lm.inference.engines import CACHED_LOGITS, Engine, Node, run_batched
 from lm.util import console
 from lm.util.console import warn
 from lm.util.errors import UserError
@@ -87,10 +88,9 @@ PUNCTUATION = "\"'“”„‘«»,;.:?!()"
 
 
 def _folded(text: str) -> str:
-    """Without its letter case, its Unicode form, and what cannot be seen."""
-    text = "".join(x for x in text if unicodedata.category(x) != "Cf" and x not in INVISIBLE)
-    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).upper().casefold())
-    return re.sub("[’ʼ]", "'", text).replace("\u2010", "-").replace("i\u0307", "i")
+    """Stricter than `fold_case`: a block list must also catch Turkish's dotless i, and invisible letters."""
+    visible = "".join(x for x in text if x not in INVISIBLE)
+    return fold_case(fold_case(visible).upper()).replace("\u2010", "-")
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -177,14 +177,13 @@ class Vocabulary:
 
 def likeliest_first(probs: NDArray[np.number], ids: Ids) -> Iterator[tuple[float, int]]:
     """Mostly only a few are wanted, so the others are not sorted until they are."""
-    own = probs[ids]
-    least = np.partition(own, -FEW)[-FEW] if len(own) > FEW else 0
+    least = np.partition(probs, -FEW)[-FEW] if len(probs) > FEW else 0
     for test in (np.greater, np.less_equal):
-        places = test(own, least).nonzero()[0]
-        places = places[np.argsort(-own[places], kind="stable")]
+        places = test(probs, least).nonzero()[0]
+        places = places[np.argsort(-probs[places], kind="stable")]
         yield from (
             (prob, x)
-            for prob, x in zip(own[places].tolist(), ids[places].tolist(), strict=True)
+            for prob, x in zip(probs[places].tolist(), ids[places].tolist(), strict=True)
             if prob
         )
 
@@ -195,44 +194,15 @@ def likeliest_first(probs: NDArray[np.number], ids: Ids) -> Iterator[tuple[float
 T = TypeVar("T")
 KEPT_TOKENS = 16
 """So far back can the text be changed, without its being read again."""
-MOST_LOGITS = 1 << 22
-UNREAD = np.zeros(0, np.float32)
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    token: int
-    state: Floats
-    """From before the token, until that is read."""
-    probs: Floats = field(default_factory=lambda: UNREAD)
-    """Of each next token."""
-    children: dict[int, "Node"] = field(default_factory=dict)
-
-    def child(self, token: int) -> "Node":
-        if token not in self.children:
-            self.children[token] = Node(token, self.state)
-        return self.children[token]
 
 
 Search = Generator[list[Node], list[Node], T]
-"""As `side_by_side` runs them, with `read` to answer."""
+"""As `run_batched` runs them, with `Engine.forward` to answer."""
 
 
 def forward_nodes(nodes: Iterable[Node]) -> Search[None]:
-    if unread := [node for node in dict.fromkeys(nodes) if node.probs is UNREAD]:
+    if unread := [node for node in dict.fromkeys(nodes) if not node.output]:
         yield unread
-
-
-def read(engine: Engine, vocabulary: int, nodes: list[Node]) -> list[Node]:
-    rows = max(1, MOST_LOGITS // vocabulary)
-    for some in (nodes[first : first + rows] for first in range(0, len(nodes), rows)):
-        log_probs, states = engine.step(
-            np.array([x.token for x in some]), np.array([x.state for x in some])
-        )
-        for node, row, state in zip(some, log_probs, states, strict=True):
-            node.probs = np.exp(row)
-            node.state = state.copy()
-    return nodes
 
 
 class Context:
@@ -250,14 +220,10 @@ class Context:
         trail = self._trail[: max(0, known - len(self._ids) + len(self._trail))]
         if not trail or len(ids) - known > KEPT_TOKENS:
             start = known if trail else 0
-            state = (
-                trail[-1].state[None]
-                if trail
-                else np.zeros((1, self._engine.state_size), np.float32)
-            )
+            state = trail[-1].state[None] if trail else self._engine.zero_state()
             known = max(start, len(ids) - KEPT_TOKENS) + 1
             if known - 1 > start:
-                state = self._engine.read(np.array(ids[start : known - 1]), state)
+                state = self._engine.prefill(np.array(ids[start : known - 1]), state)
             trail = [Node(ids[known - 1], state[0])]
             yield trail[:]
         for token in ids[known:]:
@@ -304,9 +270,9 @@ class WholeWords:
         ids, numbers, words = self._words(tokens.pop()[:-1], start)
         tokens = [self._respelt.get(x, x) for x in tokens]
         node = yield from context.after(self._tokenizer.lookup(tokens).tolist())
-        probs = np.bincount(numbers, node.probs[ids], 1)
+        probs = np.bincount(numbers, np.exp(node.log_probs[ids]), 1)
         found = list[Completion]()
-        for prob, number in likeliest_first(probs, np.arange(1, len(words))):
+        for prob, number in likeliest_first(probs[1:], np.arange(1, len(words))):
             if len(found) == k:
                 break
             if not is_blocked(words[number], blocked):
@@ -321,8 +287,8 @@ class WholeWords:
 # words are likelier than all that is left to try.
 
 
-MOST_TRIES, MOST_KEPT_LOGITS = 200, 1 << 25
-"""For each wanted word, and in all. They end the search among a garbled word's countless equal endings."""
+MOST_TRIES = 200
+"""For each wanted word. This ends the search among a garbled word's countless equal endings."""
 WAYS_TO_A_PLACE = 4
 
 
@@ -333,6 +299,9 @@ class Way(NamedTuple):
     node: Node
     ids: tuple[int, ...]
     text: bytes
+
+    def next_tokens(self, ids: Ids) -> Iterator[tuple[float, int]]:
+        return likeliest_first(np.exp(self.node.log_probs[ids]), ids)
 
 
 def _text_of(token: str, is_a_piece: bool) -> bytes:
@@ -406,7 +375,7 @@ class Spelling:
                 for stop in range(place + 1, len(typed)):
                     for token in self._vocabulary.spelt(typed[place:stop]).tolist():
                         if self._is_its_cut(ids := (*way.ids, token), typed[:stop], stem):
-                            prob = way.prob * float(way.node.probs[token])
+                            prob = way.prob * math.exp(way.node.log_probs[token])
                             ways.setdefault(stop, []).append(
                                 Way(prob, way.node.child(token), ids, typed[:stop])
                             )
@@ -433,8 +402,8 @@ class Spelling:
                 found[word[0]] += prob  # type: ignore[assignment]
 
         for way, tokens in entries:
-            offer(way, likeliest_first(way.node.probs, tokens))
-        tries = min(MOST_TRIES * k, max(8 * k, MOST_KEPT_LOGITS // len(self._ending)))
+            offer(way, way.next_tokens(tokens))
+        tries = min(MOST_TRIES * k, max(8 * k, CACHED_LOGITS // len(self._ending)))
         to_beat = 0.0
         while tries > 0 and queue and -queue[0][0] > to_beat:
             batch: list[Way] = []
@@ -450,16 +419,16 @@ class Spelling:
                 elif len(spelt) <= LONGEST and self._is_its_cut(path, text, stem):
                     batch.append(Way(-negated, way.node.child(token), path, text))
             yield from forward_nodes(way.node for way in batch)
-            endings = [way.prob * float(way.node.probs @ self._ending) for way in batch]
+            endings = [way.prob * float(np.exp(way.node.log_probs) @ self._ending) for way in batch]
             for way, ending in zip(batch, endings, strict=True):
                 note(way.text, ending, is_whole=True)
             to_beat = found.most_common(k)[-1][1] if len(found) >= k else 0.0
             for way, ending in zip(batch, endings, strict=True):
                 if len(way.text) == len(lead):
-                    offer(way, likeliest_first(way.node.probs, self._word_starts))
+                    offer(way, way.next_tokens(self._word_starts))
                 elif way.prob - ending > to_beat or not to_beat:
-                    offer(way, likeliest_first(way.node.probs, self._going_on))
-        total = sum(way.prob * float(way.node.probs[tokens].sum()) for way, tokens in entries)
+                    offer(way, way.next_tokens(self._going_on))
+        total = sum(way.prob * float(np.exp(way.node.log_probs[ids]).sum()) for way, ids in entries)
         return [Completion(word, min(1.0, x / total)) for word, x in found.most_common(k) if x]
 
 
@@ -471,11 +440,10 @@ CONTEXT = 1024
 
 
 class Completer:
-    def __init__(self, tokenizer: Tokenizer, engine: Engine, reads_lines_alone: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, engine: Engine, resets_at_eos: bool) -> None:
         self.engine = engine
-        self.read = functools.partial(read, engine, len(tokenizer))
         self._tokenizer = tokenizer
-        self._reads_lines_alone = reads_lines_alone
+        self._resets_at_eos = resets_at_eos
         self._apostrophe = first_apostrophe(tokenizer.tokens)
         search = WholeWords if tokenizer.kind == "word" else Spelling
         self._search = search(tokenizer, self._apostrophe)
@@ -498,7 +466,7 @@ class Completer:
     ) -> Search[list[Completion]]:
         """For `text[:end]`."""
         first = max(0, end // CONTEXT - 1) * CONTEXT
-        if self._reads_lines_alone:
+        if self._resets_at_eos:
             first = max(first, text.rfind("\n", first, end) + 1)
         text = with_apostrophe(text[first:end], self._apostrophe)
         text = GAP.sub(" ", text)
@@ -519,8 +487,8 @@ class Completer:
         start = unfinished(text)
         blocked = block_list(entries).after(text.removesuffix(start))
         with self._lock:
-            ((_, found),) = side_by_side(
-                [self.search(self._context, text, len(text), k, blocked)], self.read, 1
+            ((_, found),) = run_batched(
+                [self.search(self._context, text, len(text), k, blocked)], self.engine.forward, 1
             )
         if typed := APOSTROPHE.search(start):
             return [replace(x, word=with_apostrophe(x.word, typed[0])) for x in found]
@@ -534,7 +502,7 @@ class Completer:
 
 
 SPACE_AFTER = re.compile(r"[^\w\s]* ")
-MOST_LINES, MOST_TYPING_LOGITS = 48, 1 << 21
+MOST_LINES = 48
 KEYSTROKE_MEASURES = "keystroke_saving", "top_k_accuracy"
 
 
@@ -564,18 +532,19 @@ def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int
     return saved, count, foreseen
 
 
-def of_all(completer: Completer, lines: Sequence[str], k: int, at_once: int) -> dict[str, float]:
+def keystroke_savings(
+    completer: Completer, lines: Sequence[str], k: int, width: int
+) -> dict[str, float]:
     searches = (typed(completer, line, k) for line in lines)
     totals = np.zeros(3)
     done = 0
     with console.progress("Typing", characters := sum(map(len, lines))) as show:
-        for number, counts in side_by_side(searches, completer.read, at_once):
+        for number, counts in run_batched(searches, completer.engine.forward, width):
             totals += counts
             show(done := done + len(lines[number]))
-    saved, words, foreseen = totals.tolist()
-    return dict(
-        zip(KEYSTROKE_MEASURES, (saved / max(1, characters), foreseen / max(1, words)), strict=True)
-    )
+    saved, words, predicted = totals.tolist()
+    shares = saved / max(1, characters), predicted / max(1, words)
+    return dict(zip(KEYSTROKE_MEASURES, shares, strict=True))
 
 
 def measure_keystrokes(
@@ -587,5 +556,6 @@ def measure_keystrokes(
         is_rewritten = True
     if is_rewritten:
         tokenizer = replace(tokenizer, replacements=(), spoken=Spoken())
-    at_once = min(MOST_LINES, max(1, MOST_TYPING_LOGITS // len(tokenizer)))
-    return of_all(Completer(tokenizer, engine, True), composed(text).split("\n"), k, at_once)
+    width = min(MOST_LINES, max(1, CACHED_LOGITS // KEPT_TOKENS // len(tokenizer)))
+    completer = Completer(tokenizer, engine, resets_at_eos=True)
+    return keystroke_savings(completer, composed(text).split("\n"), k, width)

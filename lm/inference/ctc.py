@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.data.text.pieces import SPACE_MARK
-from lm.data.text.tokenizer import UNK, Tokenizer
-from lm.inference.engines import side_by_side
+from lm.data.text.tokenizer import UNK, Tokenizer, fold_case
+from lm.inference.engines import run_batched
 from lm.inference.fusion import History, Request, WordByWord, unrolled
-from lm.inference.nbest import Hypothesis, has_no_spaces
-from lm.inference.rescore import Features, RescoringWeights
+from lm.inference.nbest import Hypothesis, errors_of, has_no_spaces
+from lm.inference.rescore import Features, RescoringWeights, tune_weights
 from lm.util.errors import UserError
 
 # A CTC model's labels, as each toolkit writes them, in the one form that the search reads.
@@ -266,7 +266,7 @@ class LookAhead:
         sums = Counter[str]()
         seen = [1] * len(tokenizer) if counts is None else counts.tolist()
         for token, count in zip(tokenizer.tokens, seen, strict=True):
-            for start in itertools.accumulate(token.lower()[:LONGEST]) if count else ():
+            for start in itertools.accumulate(fold_case(token)[:LONGEST]) if count else ():
                 sums[start] += count
         total = math.log(sum(seen))
         self._unigram_nlls = {start: total - math.log(count) for start, count in sums.items()}
@@ -289,7 +289,7 @@ class LookAhead:
 
     def __call__(self, letters: str) -> tuple[float, float]:
         """The word's unigram negative log-probability, and how likely it is to be an unseen one."""
-        unigram_nll, last, breaks = self._look_ahead_score(letters.lower()[:MOST_LETTERS])
+        unigram_nll, last, breaks = self._look_ahead_score(fold_case(letters)[:MOST_LETTERS])
         unseen_prob = 0 if self._kind == "char" else min(1, breaks / 2)
         return unigram_nll + self._unigram_nlls.get(last, self._of_unknown), unseen_prob
 
@@ -349,7 +349,7 @@ class Decoder:
             self._search(self.alphabet.merged(probabilities(x)), look_ahead_score)
             for x in utterances
         )
-        results = dict(side_by_side(searches, self.words.extended, SIDE_BY_SIDE))
+        results = dict(run_batched(searches, self.words.extended, SIDE_BY_SIDE))
         return [results[number] for number in sorted(results)]
 
     def _look_ahead_score(self, letters: str) -> float:
@@ -463,9 +463,6 @@ class Decoder:
     ) -> RescoringWeights:
         """Decode, tune on all the texts found so far, and decode again: other weights find other texts.
         Gives those whose own search made the fewest errors."""
-        from lm.inference.nbest import errors_of
-        from lm.inference.rescore import tune_weights
-
         is_a_list = isinstance(references, Collection) and not isinstance(
             references, str | Mapping | Set
         )

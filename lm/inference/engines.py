@@ -1,10 +1,15 @@
-"""What computes an opened model's probabilities, and how it shares the work on common prefixes."""
+"""An engine computes an opened model's probabilities, from NumPy to NumPy.
+
+All else in this package steps a model through what is here: `unroll` for lines, `Engine.score` for lines
+that share prefixes, and `Node` for a search, which does not know its next tokens beforehand.
+"""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,80 +17,139 @@ from lm.data.text.tokenizer import Floats, Ids, Tokenizer
 from lm.evaluation.segments import Segments, inputs_for
 from lm.util.tensors import round_up
 
-# What a model needs besides its tokenizer. NumPy goes in, and NumPy comes out.
+STEP_LOGITS = 1 << 22
+"""The most that one step computes. They bound its rows."""
+CACHED_LOGITS = 1 << 25
+"""The most that a search keeps."""
+MIN_ROWS, MAX_ROWS = 8, 512
+MAX_TREE_SEGMENTS = 8192
+"""In one prefix tree, which holds a state for each."""
+Step = Callable[[Ids, Floats], tuple[Floats, Floats]]
+Picked = tuple[Floats, Floats | None, Floats]
+"""The wanted log-probabilities; their `Scores.predictions`, if asked for; and every row's new state."""
+Q = TypeVar("Q")
+A = TypeVar("A")
+R = TypeVar("R")
 
 
 class Scores(NamedTuple):
     log_probs: Floats
     """[ids]"""
     predictions: Floats | None
-    """[ids, 2], if asked for. Of the prediction that each token met: its entropy, and its probability of
-    a token that `Tokenizer.ends_a_word`."""
+    """[ids, 2], if asked for. Of the distribution that predicted each token: its entropy, and its
+    probability of a token that `Tokenizer.ends_a_word`."""
 
 
-class Engine(Protocol):
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Node:
+    """A token in a search's tree. Most are pruned before `Engine.forward` has to read them."""
+
+    token: int
+    before: Floats
+    """The state."""
+    output: tuple[Floats, Floats] | None = None
+    """The next token's log-probabilities, and the state after this one."""
+    children: dict[int, "Node"] = field(default_factory=dict)
+
     @property
-    def state_size(self) -> int: ...
+    def log_probs(self) -> Floats:
+        assert self.output
+        return self.output[0]
 
+    @property
+    def state(self) -> Floats:
+        assert self.output
+        return self.output[1]
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(token, self.state)
+        return self.children[token]
+
+
+class Engine(ABC):
+    threads = 1
+    """That `score` spreads its rows over."""
+
+    def __init__(self, tokenizer: Tokenizer, state_size: int, resets_at_eos: bool) -> None:
+        """`resets_at_eos` is `data.sentences`: the model was trained on each line from a zero state."""
+        self.tokenizer = tokenizer
+        self.state_size = state_size
+        self.resets_at_eos = resets_at_eos
+        self.max_rows = min(MAX_ROWS, max(MIN_ROWS, STEP_LOGITS // len(tokenizer)))
+        self.tree_rows = self.max_rows
+        """For each of `score`'s threads."""
+
+    @abstractmethod
     def step(self, ids: Ids, state: Floats) -> tuple[Floats, Floats]:
         """From `[B]` ids and a `[B, state_size]` state, to `[B, vocabulary]` log-probabilities for
-        the next token, and the new state."""
+        the next token, and the new state. A classifier's are of the classes."""
 
-    def read(self, ids: Ids, state: Floats) -> Floats:
+    def zero_state(self, rows: int = 1) -> Floats:
+        return np.zeros((rows, self.state_size), np.float32)
+
+    def prefill(self, ids: Ids, state: Floats) -> Floats:
         """The state `[1, state_size]` after one row has read all of `ids`."""
+        for one in ids[:, None]:
+            state = self.step(one, state)[1]
+        return state
 
-    def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores: ...
+    def unroll(
+        self, lines: Sequence[Ids] | Ids, resets: bool = False, step: Step | None = None
+    ) -> Iterator[tuple[int, Ids, Floats]]:
+        """Read `lines` from a zero state, in batches of like length. Each step gives its time, the numbers
+        of the lines that are still going, and their log-probabilities. With `resets`, so does each end of
+        line start from a zero state. `step` is an export's, to be compared with this engine's."""
+        lengths = np.array([len(line) for line in lines])
+        order = np.argsort(-lengths, kind="stable")
+        for first in range(0, len(order), self.max_rows):
+            rows = order[first : first + self.max_rows]
+            state = self.zero_state(len(rows))
+            for time in range(lengths[rows[0]]):
+                rows = rows[lengths[rows] > time]
+                ids = np.array([lines[row][time] for row in rows.tolist()])
+                state = np.asarray(state)[: len(rows)]
+                if resets:
+                    state = state * (ids != self.tokenizer.eos)[:, None]
+                log_probs, state = (step or self.step)(ids, state)
+                yield time, rows, np.asarray(log_probs)
 
+    def classify(self, texts: Sequence[Ids]) -> Floats:
+        """A classifier's `[texts, classes]` log-probabilities."""
+        last: dict[int, Floats] = {}
+        for _, rows, log_probs in self.unroll([np.append(self.tokenizer.eos, x) for x in texts]):
+            last.update(zip(rows.tolist(), log_probs, strict=True))
+        return np.array([last[row] for row in range(len(texts))])
 
-# Score segments a token at a time, and pay once for each prefix that they share.
-#
-# A recogniser's hypotheses for one utterance mostly differ in a word or two. The distinct prefixes
-# form a tree, and each level of the tree is a batch.
+    def forward(self, nodes: list[Node]) -> list[Node]:
+        """Give each its `output`."""
+        for first in range(0, len(nodes), self.max_rows):
+            batch = nodes[first : first + self.max_rows]
+            ids = np.array([node.token for node in batch])
+            outputs = self.step(ids, np.stack([node.before for node in batch]))
+            for node, log_probs, state in zip(batch, *outputs, strict=True):
+                node.output = log_probs.copy(), state.copy()  # A view would keep the whole batch.
+        return nodes
 
-
-MOST_SEGMENTS = 8192
-"""In one tree, which holds a state for each."""
-MOST_ROWS = 512
-StepOutput = tuple[Floats, Floats | None, Floats]
-"""The wanted log-probabilities; their `Scores.predictions`, if asked for; and every row's new state."""
-
-
-def shared_fraction(ids: Ids, segments: Segments) -> float:
-    """The share of the tokens that lie in a prefix which an earlier segment has too."""
-    from rapidfuzz.distance.Prefix import similarity as common_prefix_length
-
-    lines = sorted(ids[start:stop].tolist() for start, stop in segments[:MOST_SEGMENTS].tolist())
-    common = sum(itertools.starmap(common_prefix_length, itertools.pairwise(lines)))
-    return common / max(1, sum(map(len, lines)))
-
-
-@dataclass(frozen=True)
-class PrefixTree:
-    read: Callable[[Ids, Floats, Ids, Ids], StepOutput]
-    """Step some ids and states, and pick from the results by rows and targets."""
-    state_size: int
-    tokenizer: Tokenizer
-    rows: int
-    """At once, on each of the `threads`."""
-    threads: int
-
-    def score(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
+    def score(self, ids: Ids, segments: Segments, detailed: bool = False) -> Scores:
+        """Each distinct prefix is read once: a recogniser's hypotheses mostly differ in a word or two.
+        The prefixes form a tree, and each of its levels is a batch."""
         blank = np.full(len(ids), np.nan, np.float32)
         scores = Scores(blank, np.stack([blank, blank], 1) if detailed else None)
         with ThreadPoolExecutor(self.threads) as pool:
-            for first in range(0, len(segments), MOST_SEGMENTS):
-                positions, stops = segments[first : first + MOST_SEGMENTS].T
+            for first in range(0, len(segments), MAX_TREE_SEGMENTS):
+                positions, stops = segments[first : first + MAX_TREE_SEGMENTS].T
                 nodes = np.zeros_like(stops)
-                states = np.zeros((1, self.state_size), np.float32)
+                states = self.zero_state()
                 while len(positions):
-                    nodes, states = self._level(pool, ids, positions, nodes, states, scores)
+                    nodes, states = self._score_level(pool, ids, positions, nodes, states, scores)
                     going = positions + 1 < stops
                     positions = positions[going] + 1
                     stops = stops[going]
                     nodes = nodes[going]
         return scores
 
-    def _level(
+    def _score_level(
         self,
         pool: ThreadPoolExecutor,
         ids: Ids,
@@ -98,49 +162,53 @@ class PrefixTree:
         size = len(self.tokenizer)
         edges = nodes * size + inputs_for(ids, positions, self.tokenizer.eos)
         edges, nodes = np.unique(edges, return_inverse=True)
-        (parents, inputs) = np.divmod(edges, size)
+        parents, inputs = np.divmod(edges, size)
         order = np.argsort(nodes, kind="stable")
-        states = np.empty((len(edges), self.state_size), np.float32)
         in_order = nodes[order]
+        states = np.empty((len(edges), self.state_size), np.float32)
+        detailed = scores.predictions is not None
 
-        def read(start: int, stop: int) -> None:
+        def score_batch(start: int, stop: int) -> None:
             first, last = np.searchsorted(in_order, [start, stop])
             at = positions[order[first:last]]
-            some = slice(start, stop)
             rows = in_order[first:last] - start
-            scores.log_probs[at], predictions, states[some] = self.read(
-                inputs[some], before[parents[some]], rows, ids[at]
+            scores.log_probs[at], predictions, states[start:stop] = self.step_and_pick(
+                inputs[start:stop], before[parents[start:stop]], rows, ids[at], detailed
             )
             if scores.predictions is not None:
                 scores.predictions[at] = predictions
 
-        turns = -(-len(edges) // min(self.rows, MOST_ROWS))
-        if turns == 1:
-            read(0, len(edges))
+        batches = -(-len(edges) // self.tree_rows)
+        if batches == 1:
+            score_batch(0, len(edges))
         else:
-            bounds = np.linspace(
-                0, len(edges), min(len(edges), round_up(turns, self.threads)) + 1
-            ).astype(int)
-            list(pool.map(read, bounds[:-1], bounds[1:]))
+            batches = min(len(edges), round_up(batches, self.threads))
+            bounds = np.linspace(0, len(edges), batches + 1).astype(int)
+            list(pool.map(score_batch, bounds[:-1], bounds[1:]))
         return nodes, states
 
+    def step_and_pick(
+        self, ids: Ids, state: Floats, rows: Ids, targets: Ids, detailed: bool
+    ) -> Picked:
+        return self.pick(*self.step(ids, state), rows, targets, detailed)
 
-# Run several searches at once, so that one step of the model serves them all.
-#
-# A search is a generator. It yields a list of questions whenever it needs the model, and is sent the answers.
+    def pick(
+        self, log_probs: Floats, after: Floats, rows: Ids, targets: Ids, detailed: bool
+    ) -> Picked:
+        if not detailed:
+            return log_probs[rows, targets], None, after
+        probs = np.exp(log_probs)
+        both = [-(probs * log_probs).sum(1), (probs * self.tokenizer.ends_a_word).sum(1)]
+        return log_probs[rows, targets], np.stack(both, 1)[rows], after
 
 
-Q = TypeVar("Q")
-A = TypeVar("A")
-R = TypeVar("R")
-
-
-def side_by_side(
+def run_batched(
     searches: Iterable[Generator[list[Q], list[A], R]],
     answer: Callable[[list[Q]], Sequence[A]],
     width: int,
 ) -> Iterator[tuple[int, R]]:
-    """Each search's number and result, as it ends."""
+    """Run `width` searches at once, so that one step of the model serves them all. A search yields a list
+    of questions whenever it needs the model, and is sent the answers. Gives each one's number and result."""
     waiting = ((number, search, None) for number, search in enumerate(searches))
     ready: list[tuple[int, Generator[list[Q], list[A], R], Any]] = []
     while ready := [*ready, *itertools.islice(waiting, width - len(ready))]:

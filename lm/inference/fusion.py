@@ -14,16 +14,14 @@ from typing import Generic, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.data.text.tokenizer import Floats, Tokenizer
-from lm.inference.engines import Engine
+from lm.data.text.tokenizer import fold_case
+from lm.inference.engines import CACHED_LOGITS, Engine, Node
 from lm.inference.rescore import RescoringWeights, to_the_models_case, unigram_nlls
 from lm.util.errors import UserError
 
 # A text's rescoring total, a word at a time, for many texts at once. Decoders search with this.
 
 
-CACHED_LOGITS = 1 << 24
-MOST_ROWS = 256
 NOTHING = RescoringWeights(0, 0, 0, 0)
 FOR_A_SEARCH = {
     "lm_weight": 0.35,
@@ -51,17 +49,6 @@ def unrolled(chain: Chain[T] | None) -> tuple[T, ...]:
     return tuple(x for part in reversed(parts) for x in part)
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Node:
-    """Some tokens, of which the last is not read yet: most are pruned without ever being continued."""
-
-    state: Floats
-    token: int
-    log_prob: float
-    after: tuple[Floats, Floats] | None = None
-    """The next token's log-probabilities and the state, for as long as they are kept."""
-
-
 @dataclass(eq=False, slots=True)
 class History:
     """The words so far. Decoders keep these, so they never change."""
@@ -81,24 +68,21 @@ Request = tuple[History, str, bool]
 class WordByWord:
     def __init__(
         self,
-        tokenizer: Tokenizer,
         engine: Engine,
         counts: NDArray[np.int64] | None,
         letters: Collection[str],
         gap: str = " ",
     ) -> None:
         """`letters` show the case that words come in, and `gap` goes between two."""
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer = engine.tokenizer
         self.engine = engine
         self.gap = gap
-        self._fold = to_the_models_case(tokenizer, counts, engine, letters)
+        self._fold = to_the_models_case(engine, counts, letters)
         self._unigram_nlls = unigram_nlls(tokenizer, counts).tolist()
         self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
-        self._kept: deque[weakref.ref[Node]] = deque()  # A pruned node is freed at once.
-        self._most_kept = max(1, CACHED_LOGITS // len(tokenizer))
-        self.start = History(
-            None, None, Node(np.zeros(engine.state_size, np.float32), tokenizer.eos, 0.0)
-        )
+        self._cached: deque[weakref.ref[Node]] = deque()  # A pruned node is freed at once.
+        self._max_cached = max(1, CACHED_LOGITS // len(tokenizer))
+        self.start = History(None, None, Node(tokenizer.eos, engine.zero_state()[0]))
 
     def _ids_and_unseen(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], int]:
         text = self.tokenizer.rewrite(self._fold(self.gap.join(words)))
@@ -124,59 +108,35 @@ class WordByWord:
         return self.start, ids, unseen
 
     def extended(self, requests: Sequence[Request]) -> list[History]:
-        texts, nodes, rests = [], [], []
+        longer = []
+        new_ids = []
         for history, word, ends in requests:
             known, rest, unseen = self._with_word(history, word)
             rest += (self.tokenizer.eos,) * ends
             unigram_nll = known.terms.frequency_discount + sum(self._unigram_nlls[x] for x in rest)
             words = Chain(history.words, (word,)) if word else history.words
             length = history.terms.length_bonus + bool(word)
-            texts.append((words, Chain(known.ids, rest), length, unseen, unigram_nll))
-            nodes.append(known.node)
-            rests.append(rest)
-        for place in range(max(map(len, rests), default=0)):
-            self._advance(
-                nodes, {i: rest[place] for i, rest in enumerate(rests) if place < len(rest)}
-            )
-        return [
-            History(
-                words,
-                ids,
-                node,
-                unseen,
-                RescoringWeights(node.log_prob, length, -unseen, 0, 0, unigram_nll),
-            )
-            for (words, ids, length, unseen, unigram_nll), node in zip(texts, nodes, strict=True)
-        ]
+            terms = RescoringWeights(known.terms.lm_weight, length, -unseen, 0, 0, unigram_nll)
+            longer.append(History(words, Chain(known.ids, rest), known.node, unseen, terms))
+            new_ids.append(rest)
+        for place in range(max(map(len, new_ids), default=0)):
+            pairs = zip(longer, new_ids, strict=True)
+            self._advance([(history, ids[place]) for history, ids in pairs if place < len(ids)])
+        return longer
 
-    def _advance(self, nodes: list[Node], tokens: dict[int, int]) -> None:
-        """Add one token to each of some `nodes`, with one step of the model for all."""
-        wanted: dict[Node, dict[int, list[int]]] = {}
-        for i, token in tokens.items():
-            wanted.setdefault(nodes[i], {}).setdefault(token, []).append(i)
-
-        def branch(node: Node, log_probs: Floats, state: Floats) -> None:
-            for token, askers in wanted[node].items():
-                child = Node(state, token, node.log_prob + float(log_probs[token]))
-                for i in askers:
-                    nodes[i] = child
-
-        unread = [node for node in wanted if not node.after]
-        for node in wanted:
-            if node.after:
-                branch(node, *node.after)
-        rows = min(MOST_ROWS, self._most_kept)
-        for some in (unread[first : first + rows] for first in range(0, len(unread), rows)):
-            results = self.engine.step(
-                np.array([x.token for x in some]), np.stack([x.state for x in some])
-            )
-            for node, log_probs, state in zip(some, *results, strict=True):
-                node.after = log_probs, state.copy()
-                branch(node, *node.after)
-            self._kept.extend(map(weakref.ref, some))
-            while len(self._kept) > self._most_kept:
-                if oldest := self._kept.popleft()():
-                    oldest.after = None
+    def _advance(self, tokens: list[tuple[History, int]]) -> None:
+        """Add one token to each new history, with one step of the model for all."""
+        unread = [node for node in dict.fromkeys(x.node for x, _ in tokens) if not node.output]
+        self._cached.extend(map(weakref.ref, self.engine.forward(unread)))
+        children: dict[tuple[Node, int], Node] = {}
+        for history, token in tokens:
+            node = history.node
+            log_prob = history.terms.lm_weight + float(node.log_probs[token])
+            history.terms = history.terms._replace(lm_weight=log_prob)
+            history.node = children.setdefault((node, token), Node(token, node.state))
+        while len(self._cached) > self._max_cached:
+            if oldest := self._cached.popleft()():
+                oldest.output = None
 
 
 # A language model as pyctcdecode's beam search wants one.
@@ -194,7 +154,7 @@ class PyctcdecodeScorer:
         self.unknown_penalty = weights.unknown_penalty
         self.frequency_discount = weights.frequency_discount
         seen = tokenizer.tokens if tokenizer.kind == "word" else tokenizer.word_list.split()
-        self._seen = sorted(map(str.casefold, seen))
+        self._seen = sorted(map(fold_case, seen))
         self._process = None if survives_a_fork else os.getpid()
 
     def reset_params(
@@ -229,7 +189,7 @@ class PyctcdecodeScorer:
         to tell by, so there it comes at the word's end."""
         if not (self.unknown_penalty and self._seen):
             return 0.0
-        start = (self._words.tokenizer.rewrite(partial_token).casefold().split() or [""])[-1]
+        start = (fold_case(self._words.tokenizer.rewrite(partial_token)).split() or [""])[-1]
         index = min(bisect.bisect_left(self._seen, start), len(self._seen) - 1)
         return 0.0 if self._seen[index].startswith(start) else -self.unknown_penalty
 

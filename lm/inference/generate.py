@@ -23,20 +23,18 @@ def draw(log_probs: NDArray[np.float32], settings: Generate, random: np.random.G
 
 
 class Generator:
-    def __init__(self, scorer: LineScorer, reads_lines_alone: bool) -> None:
+    def __init__(self, scorer: LineScorer) -> None:
         self._scorer = scorer
         self._tokenizer = scorer.tokenizer
         self._engine = scorer.engine
-        self._reads_lines_alone = reads_lines_alone
-        self._zeros = np.zeros((1, self._engine.state_size), np.float32)
 
-    def _read(self, ids: list[int], state: Floats) -> tuple[Floats, Floats]:
-        """What follows `ids`, and the state after them."""
-        if self._reads_lines_alone and self._tokenizer.eos in ids:
+    def _forward(self, ids: list[int], state: Floats) -> tuple[Floats, Floats]:
+        """The log-probabilities of what follows `ids`, and the state after them."""
+        if self._engine.resets_at_eos and self._tokenizer.eos in ids:
             ids = ids[-1 - ids[::-1].index(self._tokenizer.eos) :]
-            state = self._zeros
+            state = self._engine.zero_state()
         if len(ids) > 1:
-            state = self._engine.read(np.array(ids[:-1]), state)
+            state = self._engine.prefill(np.array(ids[:-1]), state)
         log_probs, state = self._engine.step(np.array(ids[-1:]), state)
         return log_probs[0], state
 
@@ -54,7 +52,7 @@ class Generator:
         given = tokenizer.encode(prompt[:-1] if held_back else prompt).tolist()
         self._scorer.check_coverage(np.array(given, np.int64), "the prompt")
         context = [self._tokenizer.eos] if start_of_line or not given else []
-        log_probs, state = self._read(context + given, self._zeros)
+        log_probs, state = self._forward(context + given, self._engine.zero_state())
         if held_back:
             log_probs = np.where(tokenizer.begins_word, log_probs, -np.inf)
             log_probs -= np.logaddexp.reduce(log_probs)
@@ -69,14 +67,13 @@ class Generator:
             if settings.stop_at_eos and token == self._tokenizer.eos:
                 break
             added.append(token)
-            log_probs, state = self._read([token], state)
+            log_probs, state = self._forward([token], state)
         if not added:
             return prompt
         # The prompt is kept as it was typed, unknown words included. Either it or the decoded text
         # may have the space between the two.
-        continuation = self._tokenizer.decode(given + added)[
-            len(self._tokenizer.decode(given).rstrip(" ")) :
-        ]
+        start = len(self._tokenizer.decode(given).rstrip(" "))
+        continuation = self._tokenizer.decode(given + added)[start:]
         typed = prompt.rstrip(" ")
         words = continuation.lstrip(" ")
         spaces = max(len(prompt) - len(typed), len(continuation) - len(words))

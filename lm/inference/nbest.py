@@ -15,6 +15,7 @@ from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
 from lm.data.corpus.splits import natural
 from lm.data.corpus.transcripts import TRN_LINE, Choice, Marked, Words, as_said, marked
+from lm.data.text.tokenizer import fold_case
 from lm.util.console import say, warn
 from lm.util.errors import UserError
 
@@ -248,18 +249,14 @@ UNSPACED_SHARE = 0.25
 
 
 @functools.cache
-def _plain(character: str) -> str:
-    kind = unicodedata.category(character)
-    return (
-        "'" if character in "'’ʼ" else " " if kind[0] == "P" else "" if kind == "Cf" else character
-    )
+def _without_punctuation(character: str) -> str:
+    return " " if character != "'" and unicodedata.category(character)[0] == "P" else character
 
 
 def comparable_words(text: str) -> list[str]:
-    """In one Unicode form and one case, and without punctuation but for apostrophes within words."""
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    folded = TAGS.sub(" ", folded.replace("i\u0307", "i"))  # Turkish İ folds to both.
-    return LONE_APOSTROPHE.sub(" ", "".join(map(_plain, folded))).split()
+    """Folded, and without punctuation but for apostrophes within words."""
+    characters = map(_without_punctuation, TAGS.sub(" ", fold_case(text)))
+    return LONE_APOSTROPHE.sub(" ", "".join(characters)).split()
 
 
 def comparable_characters(text: str) -> list[str]:

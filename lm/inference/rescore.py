@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import operator
-import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.data.text.tokenizer import WARNING_SHARE, WORD, Ids, Tokenizer
+from lm.data.text.tokenizer import SPECIAL_TOKEN, WARNING_SHARE, WORD, Ids, Tokenizer
 from lm.evaluation.segments import Segments
 from lm.inference import nbest
 from lm.inference.engines import Engine, Scores
@@ -41,48 +40,26 @@ from lm.util.errors import Damaged, UserError
 # A recogniser's hypotheses in the letter case of the text that a model learnt from.
 
 
-RARE = 0.003
-"""Text with so few letters of a case has none. Ordinary text has ten times as many capitals."""
-TAG = re.compile(r"(<unk>|<eos>|<0x..>)")
-
-
-def _capitals(tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> float | None:
-    """Their share among the training text's letters, if its script has two cases."""
-    weights = 1 / np.arange(1, len(tokenizer) + 1) ** 2 if counts is None else counts
-    texts = [TAG.sub("", token) for token in tokenizer.tokens[:20_000]]
-    upper, lower = (
-        np.dot([sum(map(test, text)) for text in texts], weights[: len(texts)])
-        for test in (str.isupper, str.islower)
-    )
-    return float(upper / (upper + lower)) if upper + lower else None
-
-
 def _outside_tags(fold: Callable[[str], str]) -> Callable[[str], str]:
-    return lambda text: "".join(x if i % 2 else fold(x) for i, x in enumerate(TAG.split(text)))
+    return lambda text: "".join(
+        x if i % 2 else fold(x) for i, x in enumerate(SPECIAL_TOKEN.split(text))
+    )
 
 
-def _log_prob(
-    form: str, tokenizer: Tokenizer, counts: NDArray[np.int64] | None, engine: Engine
-) -> float:
+def _log_prob(form: str, engine: Engine, counts: NDArray[np.int64] | None) -> float:
     """Pieces are long enough for their counts to tell. Of characters, the model has to be asked."""
+    tokenizer = engine.tokenizer
     if tokenizer.kind == "char":
         ids = tokenizer.lookup(f" {form} ")
-        state = np.zeros((1, engine.state_size), np.float32)
-        total = 0.0
-        for place in range(1, len(ids)):
-            log_probs, state = engine.step(ids[place - 1 : place].astype(np.int64), state)
-            total += float(log_probs[0, ids[place]])
-        return total
+        return sum(float(x[0, ids[time + 1]]) for time, _, x in engine.unroll([ids[:-1]]))
     ids = tokenizer.lookup(tokenizer.cut(form))
-    return float(
-        np.log(0.1 / (ids + 1) if counts is None else (counts[ids] + 0.5) / counts.sum()).sum()
-    )
+    probs = 0.1 / (ids + 1) if counts is None else (counts[ids] + 0.5) / counts.sum()
+    return float(np.log(probs).sum())
 
 
-def _commonest_form(
-    tokenizer: Tokenizer, counts: NDArray[np.int64] | None, engine: Engine
-) -> Callable[[str], str]:
+def _commonest_form(engine: Engine, counts: NDArray[np.int64] | None) -> Callable[[str], str]:
     """Of a word in lower case, among the forms that training saw."""
+    tokenizer = engine.tokenizer
     if tokenizer.kind == "word":  # Ids are in order of frequency.
         forms = {token.lower(): token for token in reversed(tokenizer.tokens)}
         return lambda word: forms.get(word, word)
@@ -94,7 +71,7 @@ def _commonest_form(
         seen = list(filter(tokenizer.has_seen, candidates)) or [word]
         if len(seen) == 1:
             return seen[0]
-        return max(seen, key=lambda form: _log_prob(form, tokenizer, counts, engine))
+        return max(seen, key=lambda form: _log_prob(form, engine, counts))
 
     return commonest
 
@@ -104,16 +81,17 @@ def _has_one_case(text: str) -> bool:
 
 
 def to_the_models_case(
-    tokenizer: Tokenizer, counts: NDArray[np.int64] | None, engine: Engine, texts: Collection[str]
+    engine: Engine, counts: NDArray[np.int64] | None, texts: Collection[str]
 ) -> Callable[[str], str]:
     """For each of `texts`. `counts` say how often training saw each token."""
-    if tokenizer.spoken.case != "keep" or (capitals := _capitals(tokenizer, counts)) is None:
+    case = engine.tokenizer.letter_case(counts)
+    if engine.tokenizer.spoken.case != "keep" or case == "none":
         return str
-    if not RARE < capitals < 1 - RARE:
-        return _outside_tags(str.lower if capitals < 0.5 else str.upper)
-    if not _has_one_case(TAG.sub("", "".join(texts))):
+    if case != "both":
+        return _outside_tags(str.lower if case == "lower" else str.upper)
+    if not _has_one_case(SPECIAL_TOKEN.sub("", "".join(texts))):
         return str
-    commonest = _commonest_form(tokenizer, counts, engine)
+    commonest = _commonest_form(engine, counts)
     return functools.partial(
         WORD.sub, lambda x: commonest(x[0].lower()) if _has_one_case(x[0]) else x[0]
     )
@@ -191,7 +169,6 @@ DEFAULT_WEIGHTS = RescoringWeights(0.2, 0, 1, 1, frequency_discount=0.2)
 """With the discount equal to the weight, the model counts only for what the context tells it. So a
 word costs nothing as such, and no bonus has to make up for it."""
 DEFAULT_NGRAM_WEIGHT = 0.05
-MOST_LOGITS = 1 << 21
 
 
 class Features(NamedTuple):
@@ -220,27 +197,19 @@ def unigram_nlls(tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> NDAr
     return np.zeros(len(tokenizer)) if counts is None else -np.log((counts + 0.5) / counts.sum())
 
 
-def bigram_costs(lines: Sequence[Ids], scorer: LineScorer) -> Values:
+def bigram_costs(lines: Sequence[Ids], engine: Engine) -> Values:
     """Minus each line's log-probability, if the model is shown only the one token before each.
 
     A recogniser has learnt such short context itself. Zheng et al. (2022) take it off by a bigram of its
     transcripts, which users seldom have.
     """
     ids = np.concatenate(lines)
-    size = len(scorer.tokenizer)
-    engine = scorer.engine
-    inputs, rows = np.unique(
-        np.roll(ids, 1), return_inverse=True
-    )  # Each line ends with an end of line.
+    # Each line ends with an end of line, which is the input for the next line's first token.
+    inputs, row_of = np.unique(np.roll(ids, 1), return_inverse=True)
     costs = np.empty(len(ids))
-    at_once = max(1, MOST_LOGITS // size)
-    order = np.argsort(rows, kind="stable")
-    bounds = np.searchsorted(rows[order], np.arange(0, len(inputs) + at_once, at_once))
-    for turn, (start, stop) in enumerate(itertools.pairwise(bounds)):
-        some = inputs[turn * at_once :][:at_once]
-        places = order[start:stop]
-        log_probs, _ = engine.step(some, np.zeros((len(some), engine.state_size), np.float32))
-        costs[places] = -log_probs[rows[places] % at_once, ids[places]]
+    for _, rows, log_probs in engine.unroll(inputs[:, None]):
+        places = np.flatnonzero((row_of >= rows[0]) & (row_of <= rows[-1]))
+        costs[places] = -log_probs[row_of[places] - rows[0], ids[places]]
     return np.add.reduceat(costs, np.cumsum([0, *map(len, lines[:-1])]))
 
 
@@ -256,16 +225,15 @@ def features_of(
     texts = dict.fromkeys(each.text for each in hypotheses)
     second = ngram.log_probs(texts) if ngram else {}
     unigram_nll = unigram_nlls(scorer.tokenizer, counts)
-    lines = scorer(map(to_the_models_case(scorer.tokenizer, counts, scorer.engine, texts), texts))
+    lines = scorer(map(to_the_models_case(scorer.engine, counts, texts), texts))
     scored = {
-        text: (line.log_prob, line.unseen_words, unigram_nll[line.ids].sum(), line.ids)
+        text: (line.log_prob, line.unseen_words, line.ids)
         for text, line in zip(texts, lines, strict=True)
     }
-    short = dict.fromkeys(texts, 0.0)
+    bigram_nlls = dict.fromkeys(texts, 0.0)
     if with_bigrams:
-        short.update(
-            zip(texts, bigram_costs([x[3] for x in scored.values()], scorer).tolist(), strict=True)
-        )
+        costs = bigram_costs([ids for _, _, ids in scored.values()], scorer.engine)
+        bigram_nlls.update(zip(texts, costs.tolist(), strict=True))
     unspaced = has_no_spaces(group[0].text for group in lists.values())
     rows = [
         RescoringWeights(
@@ -274,8 +242,8 @@ def features_of(
             unknown_penalty=-scored[text][1],
             graph_weight=graph_score,
             ngram_weight=second.get(text, 0),
-            frequency_discount=scored[text][2],
-            bigram_discount=short[text],
+            frequency_discount=unigram_nll[scored[text][2]].sum(),
+            bigram_discount=bigram_nlls[text],
         )
         for text, _, graph_score, _ in hypotheses
     ]
@@ -305,7 +273,7 @@ def features_within(
     ngram: Ngram | None,
 ) -> Features:
     """Those that would lose even if their estimate were `beam` nats too low are pruned."""
-    unread = Unread(scorer.tokenizer, scorer.engine)
+    unread = Unread(scorer.engine)
     features = features_of(lists, unread, counts, ngram, with_bigrams=True)
     terms = features.weighted
     groups = features.groups
@@ -314,7 +282,7 @@ def features_within(
     kept = totals + beam * abs(weights.lm_weight) >= totals[groups.best(totals)][groups.owners]
 
     texts = [each.text for group in lists.values() for each in group]
-    fold = to_the_models_case(scorer.tokenizer, counts, scorer.engine, dict.fromkeys(texts))
+    fold = to_the_models_case(scorer.engine, counts, dict.fromkeys(texts))
     terms[kept, LOG_PROB] = [x.log_prob for x in scorer(map(fold, itertools.compress(texts, kept)))]
     return features._replace(acoustic=np.where(kept, features.acoustic, -np.inf))
 

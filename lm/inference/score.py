@@ -68,8 +68,8 @@ class Tokenized(NamedTuple):
 
 
 class LineScorer:
-    def __init__(self, tokenizer: Tokenizer, engine: Engine) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, engine: Engine) -> None:
+        self.tokenizer = engine.tokenizer
         self.engine = engine
         self._warned = False
 
@@ -338,19 +338,18 @@ def as_table(results: Iterable[Result], tokenizer: Tokenizer) -> Iterator[str]:
 # What an evaluation reports, and the evaluation of an export, which needs no TensorFlow.
 
 
-def text_of(file: str | Path, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
+def file_blocks(file: str | Path, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
     """A file to evaluate, in blocks."""
     return read_text([inputs.file_named(str(file))], config, tokenizer.spoken)
 
 
-def of_an_export(
-    name: str, written: str, config: Config, tokenizer: Tokenizer, engine: Engine
-) -> dict[str, Any]:
+def evaluate_export(name: str, written: str, config: Config, engine: Engine) -> dict[str, Any]:
+    tokenizer = engine.tokenizer
     if not (tokens := tokenizer.cut(text := tokenizer.rewrite(written))):
         raise UserError(f"{name} is empty: there is nothing to evaluate.")
     ids = tokenizer.lookup(tokens)
     warn_if_unknown(tokenizer, np.bincount(ids), name)
-    log_probs = engine.score(ids, segments_of(ids, config, tokenizer.eos), False).log_probs
+    log_probs = engine.score(ids, segments_of(ids, config, tokenizer.eos)).log_probs
     counted = text if tokenizer.spoken else composed(written)
     words = len(ids) if tokenizer.kind == "word" else len(counted.split()) + counted.count("\n")
     size = Size(len(ids), words, len(counted.encode()))

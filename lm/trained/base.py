@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from lm.config import Config
 from lm.config.overrides import override
+from lm.inference.engines import Engine
 from lm.model.spec import ModelSpec
 from lm.runs import metrics
 from lm.runs.exported import ExportFolder, ModelFolder
@@ -25,10 +26,8 @@ if TYPE_CHECKING:
     from lm.inference.checkpoint_engine import CheckpointEngine
     from lm.parallel.replicas import Replicas
 
-E = TypeVar("E")
 
-
-class OpenModel(ABC, Generic[E]):
+class OpenModel(ABC):
     """Nothing is loaded until it is needed, so that a mistake in the input is told at once."""
 
     noun: ClassVar[str]
@@ -47,9 +46,6 @@ class OpenModel(ABC, Generic[E]):
 
     @abstractmethod
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> CheckpointEngine: ...
-
-    @abstractmethod
-    def _from_onnx(self, path: Path) -> E: ...
 
     @abstractmethod
     def infer_lines(self, prompt: str | None, input: str | Path | None) -> Iterator[str]:
@@ -111,9 +107,13 @@ class OpenModel(ABC, Generic[E]):
         return cast(Mapping[str, Any], self._checkpoint().model)
 
     @cached_property
-    def _engine(self) -> E:
+    def _engine(self) -> Engine:
         if self._onnx:
-            return self._from_onnx(cast(Path, self._onnx.model))
+            from lm.inference.onnx_engine import OnnxEngine
+
+            return OnnxEngine(
+                cast(Path, self._onnx.model), self._tokenizer, self.config.data.sentences
+            )
         if self.config.use_int8:
             raise UserError(
                 f"int8 is for an export folder, such as {self.folder.path / 'export'}, and this is a run's."
@@ -123,7 +123,7 @@ class OpenModel(ABC, Generic[E]):
         device = devices.for_local_rank(self.config, 0, 1)[0]  # Before TensorFlow runs anything.
         engine = self._from_checkpoint(self._weights, device)
         self._saved = self._checkpoint()._replace(model=engine.params)  # The host's copy can go.
-        return cast(E, engine)
+        return engine
 
     @contextmanager
     def _on_replicas(
@@ -133,9 +133,8 @@ class OpenModel(ABC, Generic[E]):
         from lm.parallel.start import start
 
         with start(config) as replicas, exact_float32():
-            saved = self._checkpoint(
-                replicas
-            )  # To read may run TensorFlow, which fixes its devices.
+            # Only now: choosing a checkpoint may run TensorFlow, which fixes its devices.
+            saved = self._checkpoint(replicas)
             spec.check_fits(self._weights)
             params = on_each_device(self._weights, replicas)
             self._saved = saved._replace(model=params[0])

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from lm.config import Config
 from lm.data.corpus.reading import text_value
-from lm.data.text.tokenizer import Floats, Ids, warn_if_unknown
+from lm.data.text.tokenizer import warn_if_unknown
 from lm.inference import inputs
 from lm.inference.inputs import as_they_come
 from lm.runs.exported import ModelFolder
@@ -47,12 +47,7 @@ class _NoSuchMethod(UserError, AttributeError):
     pass
 
 
-class ClassifierEngine(Protocol):
-    def classify(self, texts: Sequence[Ids]) -> Floats:
-        """`[texts, classes]` log-probabilities."""
-
-
-class Classifier(OpenModel[ClassifierEngine]):
+class Classifier(OpenModel):
     """Made by `lm.load`."""
 
     noun = "a classifier"
@@ -68,11 +63,6 @@ class Classifier(OpenModel[ClassifierEngine]):
         from lm.inference.checkpoint_engine import ClassEngine
 
         return ClassEngine(self.config, self._tokenizer, len(self.classes), weights, device)
-
-    def _from_onnx(self, path: Path) -> ClassifierEngine:
-        from lm.inference.onnx_engine import OnnxClassifier
-
-        return OnnxClassifier(path, self._tokenizer)
 
     def __getattr__(self, name: str) -> Any:
         raise _NoSuchMethod(f"A classifier has no `{name}`. {NOT_A_LANGUAGE_MODEL}")

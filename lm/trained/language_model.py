@@ -19,16 +19,17 @@ from lm.data.corpus import reading
 from lm.inference import inputs
 from lm.inference.complete import KEYSTROKE_MEASURES, Completer, Completion, measure_keystrokes
 from lm.inference.ctc import Alphabet, Decoder, Frames, Labels, LookAhead, utterances_of
-from lm.inference.engines import Engine
 from lm.inference.fusion import FOR_A_SEARCH, PyctcdecodeScorer, WordByWord
 from lm.inference.generate import Generator
-from lm.inference.rescore import RescoringWeights
+from lm.inference.rescore import Rescored, Rescorer, RescoringWeights
 from lm.inference.score import (
     LineScorer,
     Result,
     ScoreLines,
     as_json,
     as_table,
+    evaluate_export,
+    file_blocks,
     score_items,
     score_pairs,
     token_entries,
@@ -42,7 +43,6 @@ from lm.util.framework import tf
 
 if TYPE_CHECKING:
     from lm.inference.checkpoint_engine import NextTokenEngine
-    from lm.inference.rescore import Rescored
 
 BEAM = 32
 HOW_TO_CLASSIFY = (
@@ -70,7 +70,7 @@ class LineScore:
     """How many of its words training never saw."""
 
 
-class LanguageModel(OpenModel[Engine]):
+class LanguageModel(OpenModel):
     """Made by `lm.load`. All log-probabilities are natural and exact."""
 
     noun = "a language model"
@@ -82,18 +82,13 @@ class LanguageModel(OpenModel[Engine]):
 
         return NextTokenEngine(self.config, self._tokenizer, weights, device)
 
-    def _from_onnx(self, path: Path) -> Engine:
-        from lm.inference.onnx_engine import OnnxEngine
-
-        return OnnxEngine(path, self._tokenizer)
-
     @cached_property
     def _scorer(self) -> LineScorer:
-        return LineScorer(self._tokenizer, self._engine)
+        return LineScorer(self._engine)
 
     @cached_property
     def _writer(self) -> Generator:
-        return Generator(self._scorer, self.config.data.sentences)
+        return Generator(self._scorer)
 
     @cached_property
     def _completer(self) -> Completer:
@@ -196,7 +191,7 @@ class LanguageModel(OpenModel[Engine]):
     @checked
     def initial_state(self, batch: int = 1) -> NDArray[np.float32]:
         """`[batch, state size]`. Rows are independent, so a beam can pick and copy them."""
-        return np.zeros((batch, self._engine.state_size), np.float32)
+        return self._engine.zero_state(batch)
 
     @checked
     def step(
@@ -218,14 +213,12 @@ class LanguageModel(OpenModel[Engine]):
     ) -> dict[str, Any]:
         """As `--mode=eval`, with `eval.*` as keywords: on a held-out split, or on the file `input`."""
         config = self._with("eval", settings)
-        from lm.inference.score import of_an_export, text_of
-
-        blocks: Iterable[str] = text_of(input, config, self._tokenizer) if input else ()
+        blocks: Iterable[str] = file_blocks(input, config, self._tokenizer) if input else ()
         if config.eval.keystrokes:
             blocks = list(blocks)  # They are read twice, and may come from a pipe.
         if input and self.folder.is_export and not (config.eval.cache_size or config.eval.dynamic):
             written = "".join(blocks)
-            result = of_an_export(str(input), written, config, self._tokenizer, self._engine)
+            result = evaluate_export(str(input), written, config, self._engine)
             return result | self._typed(written, config, is_rewritten=False)
         run = self.folder.as_run("Evaluation on a split, with a cache or dynamic")
         from lm.evaluation.perplexity import Evaluator, text_to_evaluate
@@ -263,8 +256,6 @@ class LanguageModel(OpenModel[Engine]):
     ) -> Rescored:
         """As `--mode=rescore`, with `score.*` as keywords. `lists` are a recogniser's folder, a file of
         JSON Lines, or dicts with `id`, `text` and `acoustic_score`."""
-        from lm.inference.rescore import Rescorer
-
         rescorer = Rescorer(self._with("score", settings), lists, references, tune)
         return rescorer(self.folder, self._scorer, self._stored)
 
@@ -286,9 +277,7 @@ class LanguageModel(OpenModel[Engine]):
         weights: Mapping[str, float],
     ) -> Decoder:
         alphabet = Alphabet(labels, utterances[0].shape[1] if utterances else None, blank)
-        words = WordByWord(
-            self._tokenizer, self._engine, self.folder.counts, alphabet.letters, alphabet.gap
-        )
+        words = WordByWord(self._engine, self.folder.counts, alphabet.letters, alphabet.gap)
         return Decoder(alphabet, words, self._look_ahead, self._weights_of_a_search(weights), beam)
 
     def decode_ctc(
@@ -332,7 +321,7 @@ class LanguageModel(OpenModel[Engine]):
     def for_pyctcdecode(self, **weights: float) -> PyctcdecodeScorer:
         """The second argument of `pyctcdecode.BeamSearchDecoderCTC`."""
         # It does not show its labels, which nearly always have one case.
-        words = WordByWord(self._tokenizer, self._engine, self.folder.counts, ["a"])
+        words = WordByWord(self._engine, self.folder.counts, ["a"])
         return PyctcdecodeScorer(words, self._weights_of_a_search(weights), self.folder.is_export)
 
     @checked

@@ -7,6 +7,7 @@ import random
 import shutil
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -156,7 +157,9 @@ def test_lists_are_scored_in_the_models_case_and_printed_as_written(trained, com
 )
 def test_the_models_case(tokens, heard, expected):
     tokenizer = Tokenizer("word", tokens.split())
-    fold = to_the_models_case(tokenizer, np.ones(len(tokenizer)), None, [heard])
+    fold = to_the_models_case(
+        SimpleNamespace(tokenizer=tokenizer), np.ones(len(tokenizer)), [heard]
+    )
     assert fold(heard) == expected
 
 
@@ -263,7 +266,7 @@ def test_only_weights_that_were_tuned_for_the_model_are_used_and_exported(traine
 
 def test_the_bigram_discount_is_the_models_own_after_one_token(_trained, monkeypatch):
     model, texts = lm.load(_trained), ["w0 w3 w24", "", "w9 w3 w5 w0"]
-    monkeypatch.setattr("lm.inference.rescore.MOST_LOGITS", 2 * len(model.vocabulary))
+    monkeypatch.setattr(model._engine, "max_rows", 2)
     records = [{"id": i, "text": x, "acoustic_score": 0} for i, x in enumerate(texts)]
     best = model.rescore(records, lm_weight=0, frequency_discount=0, bigram_discount=1).best
     for text, record in zip(texts, best, strict=True):

@@ -40,8 +40,9 @@ def flat(scores, name="log_prob"):
 @pytest.mark.parametrize("small", [False, True])
 def test_an_export_scores_and_generates_as_its_checkpoint(models, small, monkeypatch):
     if small:
-        monkeypatch.setattr(engines, "MOST_SEGMENTS", 4)
-        monkeypatch.setattr(engines, "MOST_ROWS", 2)
+        monkeypatch.setattr(engines, "MAX_TREE_SEGMENTS", 4)
+        for model in models:
+            monkeypatch.setattr(model._engine, "tree_rows", 2)
     expected, found, rough = (each.score(LINES, entropy=True) for each in models)
     for name in ("log_prob", "entropy", "token"):
         assert flat(found, name) == pytest.approx(flat(expected, name), abs=1e-4)
@@ -51,16 +52,15 @@ def test_an_export_scores_and_generates_as_its_checkpoint(models, small, monkeyp
     assert models[1].generate("w0 w3", seed=3) == models[0].generate("w0 w3", seed=3)
 
 
-@pytest.mark.parametrize(("index", "name"), [(0, "_read_some"), (1, "_run")])
-def test_a_shared_beginning_is_read_once(index, name, models, monkeypatch):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_shared_prefix_is_read_once(index, models, monkeypatch):
     model = models[index]
     alone = flat(map(model.score, LINES[:5]))
-    monkeypatch.setattr(model._engine, name, step := mock.Mock(wraps=getattr(model._engine, name)))
+    step = mock.Mock(wraps=model._engine.step_and_pick)
+    monkeypatch.setattr(model._engine, "step_and_pick", step)
     assert flat(model.score(LINES[:5])) == pytest.approx(alone, abs=1e-4)
-    beginnings = {
-        tuple(ids[:n]) for ids in map(model.encode, LINES[:5]) for n in range(len(ids) + 1)
-    }
-    assert sum(len(call.args[0]) for call in step.call_args_list) == len(beginnings)
+    prefixes = {tuple(ids[:n]) for ids in map(model.encode, LINES[:5]) for n in range(len(ids) + 1)}
+    assert sum(len(call.args[0]) for call in step.call_args_list) == len(prefixes)
 
 
 def test_exporting_does_not_hide_the_errors_of_later_processes(export):

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -314,20 +313,20 @@ def test_other_shapes_of_state_in_every_mode(cell, tiny, command, tmp_path):
     assert model.generate("w0", max_tokens=1, temperature=0) == "w0 w3"
 
 
-def test_a_shrinking_beam_is_traced_once_and_a_prompt_is_read_by_windows(model, monkeypatch):
-    for rows in range(40, 0, -1):
-        model.step([model.eos_id] * rows, model.initial_state(rows))
-    engine, calls = model._engine, []
-    assert engine._step.experimental_get_tracing_count() == 1 and not engine._step._jit_compile
-    for name in ("_step", "_next_state"):
-        calls.append(mock.Mock(wraps=getattr(engine, name)))
-        monkeypatch.setattr(engine, name, calls[-1])
+def test_a_long_prompt_is_read_as_scoring_reads_it(model):
+    """It spans whole windows and a rest, which take different ways."""
     prompt = "w0 w3 w24 w5 " * 260
     expected = model.score(prompt + "w7").tokens[-2].log_prob
-    assert math.log(model.next_token_probs(prompt)[model.encode("w7")[0]]) == pytest.approx(
-        expected, abs=1e-4
-    )
-    assert [each.call_count for each in calls] == [1, 1040 % 128]
+    found = model.next_token_probs(prompt)[model.encode("w7")[0]]
+    assert math.log(found) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_shrinking_beam_gives_each_row_what_it_gets_alone(model):
+    ids = np.arange(40)
+    alone = [model.step([x], model.initial_state())[0][0] for x in ids]
+    for rows in (40, 17, 3):
+        together, _ = model.step(ids[:rows], model.initial_state(rows))
+        np.testing.assert_allclose(together, alone[:rows], atol=1e-5)
 
 
 def test_unknown_text_gets_a_warning_in_training_and_evaluation(

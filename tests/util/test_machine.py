@@ -5,6 +5,7 @@ import sys
 import tarfile
 import zipfile
 
+import numpy as np
 import pytest
 
 import lm
@@ -57,14 +58,14 @@ def test_cores_are_shared_by_a_quota_and_by_the_hosts_ranks(tmp_path, monkeypatc
     assert machine.own_cores() == 1
 
 
-def test_an_export_runs_on_as_many_threads_as_it_has_cores(spoken_run, monkeypatch):
-    monkeypatch.setattr("lm.inference.onnx_engine.own_cores", lambda: 3)
-    model, shares = lm.load(spoken_run / "export"), []
-    run = model._engine._run
-    monkeypatch.setattr(model._engine, "_run", lambda *x: shares.append(len(x[0])) or run(*x))
-    model.step([0] * 600, model.initial_state(600))
-    assert shares == [200] * 3
-    assert model._engine._session.get_session_options().intra_op_num_threads == 1
+def test_an_export_gives_the_same_on_any_number_of_cores(spoken_run, monkeypatch):
+    results = []
+    for cores in (1, 3):
+        monkeypatch.setattr("lm.inference.onnx_engine.own_cores", lambda cores=cores: cores)
+        model = lm.load(spoken_run / "export")
+        ids = np.arange(601) % len(model.vocabulary)
+        results.append(np.hstack(model.step(ids, model.initial_state(601))))
+    np.testing.assert_allclose(*results, atol=1e-5)
 
 
 def test_slurm_may_lay_tasks_out_unevenly(monkeypatch):

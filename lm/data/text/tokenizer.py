@@ -1,4 +1,4 @@
-"""What a model needs besides its tokenizer. NumPy goes in, and NumPy comes out."""
+"""Text to ids and back. A tokenizer is a way of splitting text, and a list of tokens in id order."""
 
 import re
 import sys
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import compress, repeat
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +23,16 @@ from lm.util.console import warn
 Floats = NDArray[np.float32]
 
 
-# Text to ids and back. A tokenizer is a way of cutting text and a list of tokens in id order.
-
-
 FORMAT = 4
 """Format 2 adds `spoken`, 3 its edition, and 4 the third edition and pieces of composed text."""
 WORD_LIST, WORD_FILTER, INHERITED_FILTERS = "words.txt", "words.filter", "inherited.filter"
 PIECE_MODEL = "sentencepiece.model"
 EOS = "<eos>"
 UNK = "<unk>"
+
+SPECIAL_TOKEN = re.compile(r"(<unk>|<eos>|<0x..>)")
+RARE_CASE = 0.003
+"""Text with so few letters of a case has none. Ordinary text has ten times as many capitals."""
 Ids = NDArray[np.integer]
 
 
@@ -42,6 +44,15 @@ def composed(text: str) -> str:
     lines = text.split("\n")
     normal = [unicodedata.normalize("NFC", line) for line in lines]
     return text if normal == lines else "\n".join(normal)
+
+
+def fold_case(text: str) -> str:
+    """For comparing texts whatever their letter case, Unicode form, apostrophes and format characters."""
+    if text.isascii():
+        return text.lower()
+    text = "".join(x for x in text if unicodedata.category(x) != "Cf")
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    return re.sub("[’ʼ]", "'", text).replace("i\u0307", "i")  # Turkish İ folds to both.
 
 
 @dataclass(frozen=True)
@@ -189,6 +200,20 @@ class Tokenizer:
         """Whether it has a piece for each byte, so that no token is ever unknown."""
         return bool(self.piece_model) and "<0x00>" in self.index
 
+    def letter_case(
+        self, counts: NDArray[np.int64] | None = None
+    ) -> Literal["upper", "lower", "both", "none"]:
+        """Of the training text's letters. Without `counts`, the order of the ids stands in for them."""
+        weights = 1 / np.arange(1, len(self) + 1) ** 2 if counts is None else counts
+        texts = [SPECIAL_TOKEN.sub("", token) for token in self.tokens[:20_000]]
+        upper, lower = (
+            np.dot([sum(map(test, text)) for text in texts], weights[: len(texts)])
+            for test in (str.isupper, str.islower)
+        )
+        if min(upper, lower) > RARE_CASE * (upper + lower):
+            return "both"
+        return "upper" if upper > lower else "lower" if lower else "none"
+
     def behind_unk(self, tokens: Iterable[str], ids: Ids) -> list[str]:
         """Those of `tokens` whose id is that of UNK, a literal one included."""
         return list(compress(tokens, (ids == self.index[UNK]).tobytes()))
@@ -315,10 +340,7 @@ BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def _likely_cause(tokenizer: Tokenizer) -> str:
-    letters = "".join(token for token in tokenizer.tokens[:2000] if not token.startswith("<"))
-    upper, lower = (sum(map(test, letters)) for test in (str.isupper, str.islower))
-    if upper + lower and min(upper, lower) <= 0.02 * (upper + lower):
-        case = "upper" if upper > lower else "lower"
+    if (case := tokenizer.letter_case(np.ones(len(tokenizer), np.int64))) in ("upper", "lower"):
         return f"The vocabulary is in {case} case; if the text is not, that is the likely cause"
     return (
         "The likely cause is text in another case, language or script, or a very small vocabulary"

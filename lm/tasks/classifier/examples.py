@@ -4,7 +4,6 @@ import itertools
 import math
 import posixpath
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from lm.data.corpus import reading, splits
 from lm.data.corpus.files import File
 from lm.data.corpus.formats import DELIMITERS, TFRECORD_NAME
 from lm.data.corpus.splits import SPLITS, Splits, natural
-from lm.data.text.tokenizer import Ids, Tokenizer, composed
+from lm.data.text.tokenizer import Ids, Tokenizer, composed, fold_case
 from lm.util.console import note, warn
 from lm.util.errors import UserError
 
@@ -26,7 +25,7 @@ A_LIST = re.compile(r"""\[\s*(['"]|\d).*[,\s].*]""", re.DOTALL)
 
 
 def folded(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return " ".join(fold_case(label).split())
 
 
 def classes_of(counts: Mapping[str, int]) -> list[str]:
