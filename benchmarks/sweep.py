@@ -29,7 +29,7 @@ from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.runs.exported import model_folder
 from lm.storage import digest
-from lm.tasks import task_of
+from lm.tasks import task_for
 from lm.training.learner import Learner
 from lm.training.schedule import learning_rate
 
@@ -107,7 +107,9 @@ def bits_per_byte(config, corpus, steps, validations):
     """The best of so many. It trains as a run does, but saves nothing."""
     replicas, weights = Replicas(["/CPU:0"]), None
     if config.load_model:
-        weights = task_of(config).starting_weights(model_folder(config.load_model), corpus)
+        weights = task_for(config, corpus, Replicas(["/CPU:0"])).starting_weights(
+            model_folder(config.load_model)
+        )
     learner, found = Learner(config, corpus, replicas, weights), []
     ends = {steps * (i + 1) // validations for i in range(validations)}
 

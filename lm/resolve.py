@@ -2,13 +2,15 @@
 takes. The command line and the Python API both come through here, and TensorFlow is imported only
 once the cheap checks have passed."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -28,7 +30,7 @@ from lm.openseq2seq import run as old_run
 from lm.parallel import launch
 from lm.runs.exported import ExportFolder, ModelFolder, model_folder
 from lm.runs.folder import RunFolder
-from lm.tasks import task_of
+from lm.tasks import reader_for, task_type
 from lm.trained.base import OpenModel
 from lm.trained.classifier import Classifier
 from lm.trained.language_model import LanguageModel
@@ -37,13 +39,15 @@ from lm.util import machine, urls
 from lm.util.console import note, say
 from lm.util.errors import Damaged, UserError
 
+if TYPE_CHECKING:
+    from lm.data.corpus.prepare import Sizing
+
 MODELS: dict[str, type[OpenModel]] = {
     "language_model": LanguageModel,
     "classifier": Classifier,
 }
 Texts = Mapping[str, Iterable[Any]]
 """What a program hands over in place of files, by split."""
-Sizing = Callable[[int], Mapping[str, Any]]
 
 
 def _from_file(file: str | Path, changes: Changes, mode: str) -> tuple[Config, set[str]]:
@@ -63,15 +67,16 @@ def _model_folder(address: str, config: Config) -> ModelFolder:
     return model_folder(address)
 
 
-def _check_trust(
+def _untrusted(
     stored: Mapping[Any, str], own: Collection[Any], place: object, trust_code: bool
-) -> None:
+) -> UserError | None:
     """A folder may come from anyone, so only the user's `own` word imports code."""
-    if not trust_code and (foreign := [name for name in stored.values() if name not in own]):
-        raise UserError(
-            f"{place} was trained with {', '.join(foreign)}, and opening it imports that code. If you "
-            "trust it, add --trust_code (in Python, trust_code=True). Its ONNX export needs no code."
-        )
+    if trust_code or not (foreign := [name for name in stored.values() if name not in own]):
+        return None
+    return UserError(
+        f"{place} was trained with {', '.join(foreign)}, and opening it imports that code. If you "
+        "trust it, add --trust_code (in Python, trust_code=True). Its ONNX export needs no code."
+    )
 
 
 def training_config(
@@ -81,7 +86,7 @@ def training_config(
     machine.check_only_one()
     if file:
         return _from_file(file, changes, mode)[0]
-    return _based(changes, trust_code)
+    return _without_a_file(changes, trust_code)
 
 
 def _stored_config(given: Config, has_source: bool) -> Config | None:
@@ -100,7 +105,7 @@ def _stored_config(given: Config, has_source: bool) -> Config | None:
     return stored
 
 
-def _based(changes: Changes, trust_code: bool, has_texts: bool = False) -> Config:
+def _without_a_file(changes: Changes, trust_code: bool, has_texts: bool = False) -> Config:
     """`changes` on top of the run that they resume, or else of what load_model passes on."""
     given = merge.top_level(changes)
     has_text = given.data_root or given.processed_data_folder or "data.mix" in changes or has_texts
@@ -120,7 +125,8 @@ def _based(changes: Changes, trust_code: bool, has_texts: bool = False) -> Confi
             "Give --data_root, the text to train on, or --config_file, as in "
             "--config_file=quickstart. --help lists all settings."
         )
-    _check_trust(config.users_parts, list(changes.values()), "The run", trust_code)
+    if refusal := _untrusted(config.users_parts, list(changes.values()), "The run", trust_code):
+        raise refusal
     return config
 
 
@@ -156,23 +162,17 @@ def _outdated_tokenizer(config: Config, run: RunFolder | None) -> Tokenizer | No
 def _prepared(
     config: Config, tokenizer: Tokenizer | None, run: RunFolder | None, sizing: Sizing | None
 ) -> Corpus:
-    reader = task_of(config).reader()
+    reader = reader_for(config)
     if old_processed.is_old(config.processed_data_folder) and reader.fields == old_processed.FIELDS:
         return old_processed.converted(Path(str(config.processed_data_folder)))
     from lm.data.corpus.prepare import prepare, stored_as
 
     with suppress(Damaged):
         # A run goes on with the ids that it began with, even if its files are now read differently.
-        is_older = run and (
-            not run.corpus.origin.startswith(RULES) or run.corpus.tokenizer.is_outdated
-        )
-        if (
-            run
-            and is_older
-            and _reads_alike(run.config, config)
-            and (same := stored_as(run.corpus, config))
-        ):
-            return same
+        if run and _reads_alike(run.config, config):
+            is_older = not run.corpus.origin.startswith(RULES) or run.corpus.tokenizer.is_outdated
+            if is_older and (same := stored_as(run.corpus, config)):
+                return same
     corpus = prepare(config, tokenizer, reader, sizing)
     if run and not tokenizer and config.names_text and config.tokenizer == run.config.tokenizer:
         # Another version of a library may learn other pieces from the same text, or write its
@@ -195,7 +195,7 @@ def _of_given_texts(
     from lm.data.corpus import prepare
 
     if texts:
-        corpus = prepare.from_given(texts, config, tokenizer, task_of(config).reader(), sizing)
+        corpus = prepare.from_given(texts, config, tokenizer, reader_for(config), sizing)
     else:
         assert run and run.config.processed_data_folder
         if config.names_text:
@@ -246,8 +246,8 @@ def corpus_for(
     from lm.recipe import Recipe
 
     if config.derive:
-        config = _based(merge.given_in(config), trust_code, bool(texts))
-    if config.derive and (fixed := task_of(config).fixed_recipe):
+        config = _without_a_file(merge.given_in(config), trust_code, bool(texts))
+    if config.derive and (fixed := task_type(config).fixed_recipe):
         given = merge.given_in(config) | {"derive": False, "always_validate": True}
         config = override(files.read(files.find(fixed)), {"logdir": None} | given)
     config = with_users_parts(config, {slot.group for slot in SLOTS.values()})
@@ -262,11 +262,11 @@ def corpus_for(
             config = override(config, {"load_model": source.path})
         if isinstance(source, ExportFolder):
             source.check_has_weights()
-        _check_trust(
-            source.config.model.users_parts, config.users_parts.values(), source.path, trust_code
-        )
+        own = config.users_parts.values()
+        if refusal := _untrusted(source.config.model.users_parts, own, source.path, trust_code):
+            raise refusal
         replacements = config.tokenizer.replacements
-        config = task_of(config).starting_config(source)
+        config = task_type(config).starting_config(config, source)
         if config.keep_tokenizer:
             config, tokenizer = _with_the_tokenizer_of(source, config, replacements)
     kept = tokenizer or _outdated_tokenizer(config, run)
@@ -355,22 +355,14 @@ def opened(
     if overruled := merge.overruled(run.config, given, in_file - changes.keys()):
         note(f"{', '.join(overruled)}: no effect from a config file, as the run's own are used.")
     if old_run.is_old(Path(given.logdir or "")) and not config.export.folder:
-        config = override(
-            config, {"export.folder": f"{Path(str(given.logdir)).resolve().name}-export"}
-        )
+        name = Path(str(given.logdir)).resolve().name
+        config = override(config, {"export.folder": f"{name}-export"})
     config = override(config, {k: v for k, v in changes.items() if k in FIELDS or not file})
-    if not run.is_export:
-        machine.require_tensorflow(f"{run.path} is a run folder. Its checkpoints")
-    refusal = None
-    try:
-        own = [*given.users_parts.values(), *changes.values()]
-        _check_trust(config.users_parts, own, given.logdir, trust_code)
-    except UserError as error:
-        if not run.is_export:
-            raise
-        refusal = error
-    if not run.is_export:
-        config = with_users_parts(config, {"model"})
-    model = kind(config, run)
-    model.refusal = refusal
-    return model
+    named = [*given.users_parts.values(), *changes.values()]
+    refusal = _untrusted(config.users_parts, named, given.logdir, trust_code)
+    if run.is_export:
+        return kind(config, run, refusal)
+    machine.require_tensorflow(f"{run.path} is a run folder. Its checkpoints")
+    if refusal:
+        raise refusal
+    return kind(with_users_parts(config, {"model"}), run)

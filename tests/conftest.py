@@ -21,7 +21,7 @@ from lm import cli
 from lm.kernels import builds
 from lm.kernels.native import Library
 from lm.runs.report import Page
-from lm.tasks.language_model.training import LanguageModelTraining
+from lm.tasks.language_model import LanguageModelTask
 from lm.training.learner import Learner
 from lm.util.framework import tf
 from tests.support import CLASSIFIER, TINY, last_wins, write_corpus, write_labelled
@@ -42,8 +42,8 @@ tf.config.list_logical_devices()
 def _reports_show_no_text(request, monkeypatch):
     """Scoring it is another model to compile, for each run."""
     if not request.node.get_closest_marker("with_report"):
-        page = Page("tasks/language_model/report.html", {"lines": [], "spaced": True})
-        monkeypatch.setattr(LanguageModelTraining, "for_the_report", lambda *_: page)
+        page = Page("tasks/language_model.html", {"lines": [], "spaced": True})
+        monkeypatch.setattr(LanguageModelTask, "report_page", lambda *_: page)
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +87,9 @@ def zipfian():
     """Stands in for a prepared corpus with WikiText-103's vocabulary."""
     counts = (1e7 / np.arange(1, 267_736)).astype(np.int64)
     ids = np.random.default_rng(0).choice(len(counts), 3_000_000, p=counts / counts.sum())
-    return SimpleNamespace(counts=counts, ids=lambda split: ids, tokenizer=SimpleNamespace(eos=0))
+    return SimpleNamespace(
+        counts=counts, classes=[], ids=lambda split: ids, tokenizer=SimpleNamespace(eos=0)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -50,7 +50,7 @@ def train(bundle, minutes):
     end = time.monotonic() + 60 * minutes
     last = progress.step >= total or progress.is_stale(config)
     while not last:
-        rate = learning_rate(config, progress.step, total, epoch) * progress.rate_factor
+        rate = learning_rate(config, progress.step, total, epoch, progress.rate_factor)
         (batch,) = bundle.builder.at(progress.step, [0])
         model.step(batch, rate, progress.averages(config, progress.step))
         progress.step += 1

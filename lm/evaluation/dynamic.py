@@ -82,6 +82,7 @@ class DynamicEvaluation:
             map_leaves(tf.convert_to_tensor, self.adapted), part, state, real / self.time
         )
         _learn(self.adapted, self.trained, self.rms, done.gradients, rule)
+        assert done.output
         return done.losses, done.output
 
     def _part(self, ids: Ids, positions: NDArray[np.int64]) -> Microbatch[Tensor]:

@@ -19,8 +19,8 @@ from lm.model.network import join_state, split_state, token_by_token
 from lm.model.spec import ModelSpec, model_spec
 from lm.tasks.classifier import pooling
 from lm.tasks.classifier.examples import encode_document
+from lm.tasks.classifier.passes import TextReader
 from lm.tasks.classifier.pooling import classifier_spec
-from lm.tasks.classifier.training import TextReader
 from lm.util.framework import exact_float32, forgetting_gradients, tf
 from lm.util.tensors import Params, Tensor, compiled
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from lm.data.batches import Microbatch, Sample
 from lm.kernels.plan import Plan
@@ -14,20 +14,15 @@ from lm.model.spec import ModelSpec
 from lm.util.framework import tf
 from lm.util.tensors import Params, State, Tensor, only
 
-if TYPE_CHECKING:
-    pass
-
 
 class Pass(NamedTuple):
     losses: Tensor
-    """[T, B]"""
+    """[T, B], or a classifier's [B]."""
     gradients: Params
     """Of sum(token_weight x (loss + penalty))."""
-    output: Output
-
-    @property
-    def state(self) -> State:
-        return self.output.state
+    state: State
+    output: Output | None = None
+    """A language model's."""
 
 
 class WindowPass:
@@ -70,7 +65,7 @@ class WindowPass:
         upstream = [tf.reshape(head.d_hidden, output.hidden.shape), tf.reduce_sum(tokens.weights)]
         below = tape.gradient([output.hidden, output.penalty], watched, upstream)
         gradients = {name: _sum(below[name], head.gradients.get(name)) for name in watched}
-        return Pass(tf.reshape(head.losses, shape), Params(gradients), output)
+        return Pass(tf.reshape(head.losses, shape), Params(gradients), output.state, output)
 
 
 def _sum(*gradients: Tensor | None) -> Tensor:

@@ -7,7 +7,6 @@ and each is held to the manifest's checksum.
 import posixpath
 import shutil
 import tarfile
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +15,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, cast
 from urllib.parse import urlsplit
 
-from filelock import FileLock
-
 from lm.data.corpus import sources, web
 from lm.data.corpus.files import File, errors_named, file_system
 from lm.data.corpus.formats import decompressed
+from lm.data.corpus.reuse import work_folder
 from lm.data.corpus.store import COUNTS
 from lm.places import data_folder
 from lm.runs import folder
@@ -40,12 +38,8 @@ Member = tuple[PurePosixPath, int, Callable[[], IO[bytes] | None]]
 """A plain file of an archive: its path there, its size, and how to open it."""
 
 
-def _is_on_the_web(address: str) -> bool:
-    return address.startswith(("http://", "https://"))
-
-
 def _file(address: str) -> File:
-    if _is_on_the_web(address):
+    if urls.is_http(address):
         return File(None, address, posixpath.basename(urlsplit(address).path))
     if "://" not in address:
         path = Path(address).expanduser()
@@ -57,7 +51,7 @@ def _file(address: str) -> File:
 
 def _is_an_archive(address: str) -> bool:
     """A signed link need not say so, but cannot be a folder's."""
-    is_signed = _is_on_the_web(address) and "?" in address
+    is_signed = urls.is_http(address) and "?" in address
     return "://" not in address or is_signed or address.lower().endswith(sources.ARCHIVES)
 
 
@@ -160,12 +154,9 @@ def cached_copy(address: str) -> Path:
     identity = urls.identity(address) if "://" in address else Path(address).expanduser().resolve()
     home = data_folder() / "models" / digest(identity)
     home.mkdir(parents=True, exist_ok=True)
-    with (
-        FileLock(home.with_suffix(".lock")),
-        tempfile.TemporaryDirectory(PARTIAL, dir=home) as work,
-    ):
+    with work_folder(home) as work:
         try:
-            return _current_copy(address, home, Path(work))
+            return _current_copy(address, home, work)
         except Unreadable as error:
             copies = (x for x in home.iterdir() if x.suffix != PARTIAL and _is_whole(x, address))
             if not (latest := max(copies, key=lambda x: x.stat().st_mtime, default=None)):

@@ -13,7 +13,7 @@ from lm.runs.checkpoints import SavedModel
 from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder
 from lm.storage import digest, read_json, seal_holds, sealed, write_json
-from lm.tasks import task_of
+from lm.tasks import task_for, task_type
 from lm.util.console import say
 from lm.util.errors import Damaged, UserError
 from lm.util.framework import exact_float32
@@ -37,7 +37,9 @@ def check_parts(run: ModelFolder, config: Config, groups: Collection[str] = ("mo
         name = getattr(getattr(config, slot.group), slot.key)
         group = getattr(then, slot.group).model_copy(update={slot.key: name})
         then = then.model_copy(update={slot.group: group})
-    for slot in changed_parts(stored, then, task_of(then).spec(len(run.tokenizer), run.classes)):
+    for slot in changed_parts(
+        stored, then, task_type(then).spec_for(then, len(run.tokenizer), len(run.classes))
+    ):
         raise UserError(
             f"{slot.name}={getattr(getattr(config, slot.group), slot.key)} does not compute what it "
             f"did when {run.path} was trained. Restore that code. To try the new code, give its class "
@@ -68,7 +70,7 @@ def chosen(
         return found
     if not (later := run.checkpoints.read_unvalidated(after=found.step)):
         return found
-    settings = found.progress.get(VALIDATED_WITH, task_of(run.config).validation_settings())
+    settings = found.progress.get(VALIDATED_WITH, task_type(config).validation_settings(run.config))
     key = digest([found.checksum, later.checksum, settings, config.model.model_dump()])
     if not (result := _kept(run, key)):
         result = _better(run, override(config, settings), found, later, replicas)
@@ -81,9 +83,9 @@ def chosen(
 def short_validation(run: RunFolder, config: Config, params: Params) -> dict[str, Any]:
     """On the CPU, for the model card of a checkpoint that training never validated."""
     tokens = min(config.data.max_valid_tokens or CARD_TOKENS, CARD_TOKENS)
-    task = task_of(override(config, {"data.max_valid_tokens": tokens}))
+    config = override(config, {"data.max_valid_tokens": tokens})
     with exact_float32():
-        return task.validate(run.corpus, Replicas(["/CPU:0"]), [params])
+        return task_for(config, run.corpus, Replicas(["/CPU:0"])).validate([params])
 
 
 def _kept(run: RunFolder, key: str) -> dict[str, Any] | None:
@@ -99,14 +101,14 @@ def _better(
 ) -> dict[str, Any]:
     """The validation of the one with the lower loss."""
     replicas = replicas or Replicas(devices.for_local_rank(config, 0, 1))
-    task = task_of(config)
     alone = Replicas(replicas.devices[:1])
     alone.watchdog = replicas.watchdog
+    task = task_for(config, run.corpus, alone)
 
     def validated(saved: SavedModel) -> dict[str, Any]:
-        task.spec(len(run.counts), run.classes).check_fits(saved.weights)
+        task.spec.check_fits(saved.weights)
         say(f"Validating the checkpoint of step {saved.step}, to find the best")
-        result = task.validate(run.corpus, alone, on_each_device(saved.weights, alone))
+        result = task.validate(on_each_device(saved.weights, alone))
         return {"step": saved.step, **result}
 
     is_as_trained = config.model.model_dump() == run.config.model.model_dump()

@@ -36,13 +36,15 @@ class OpenModel(ABC):
     other_uses: ClassVar[str]
     """Advice for whoever took it for another task's model."""
 
-    def __init__(self, config: Config, folder: ModelFolder) -> None:
+    def __init__(
+        self, config: Config, folder: ModelFolder, refusal: UserError | None = None
+    ) -> None:
+        """`refusal` is why its weights may not run in TensorFlow. An export's ONNX model needs no trust."""
         self.config = config
         self.folder = folder
         self._tokenizer = folder.tokenizer
         self._saved: Stored | None = None
-        self.refusal: UserError | None = None
-        """Why its weights may not run in TensorFlow. An export's ONNX model needs no trust."""
+        self.refusal = refusal
 
     @abstractmethod
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> CheckpointEngine: ...

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from lm.config import Config
 from lm.data.corpus.reading import text_value
 from lm.data.text.tokenizer import warn_if_unknown
 from lm.inference import inputs
 from lm.inference.inputs import as_they_come
-from lm.runs.exported import ModelFolder
 from lm.storage import to_json
+from lm.tasks.classifier import examples
 from lm.tasks.classifier.examples import encode_document
 from lm.tasks.classifier.pooling import classifier_spec
 from lm.trained.arguments import checked
@@ -54,10 +53,11 @@ class Classifier(OpenModel):
     modes = frozenset({"eval", "infer", "export"})
     other_uses = NOT_A_LANGUAGE_MODEL
 
-    def __init__(self, config: Config, folder: ModelFolder) -> None:
-        super().__init__(config, folder)
-        self.classes = tuple(folder.classes)
-        self._warned = False
+    _warned = False
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.folder.classes)
 
     def _from_checkpoint(self, weights: Mapping[str, Any], device: str) -> ClassEngine:
         from lm.inference.checkpoint_engine import ClassEngine
@@ -77,9 +77,10 @@ class Classifier(OpenModel):
             ids = [encode_document(text, tokenizer) for text in plain]
             counts = np.bincount(np.concatenate(ids))
             self._warned = self._warned or warn_if_unknown(tokenizer, counts, "the input")
+            classes = self.classes
             for (_, text), row in zip(some, np.exp(self._engine.classify(ids)), strict=True):
-                probabilities = dict(zip(self.classes, row.tolist(), strict=True))
-                yield Prediction(text, self.classes[row.argmax()], probabilities)
+                probabilities = dict(zip(classes, row.tolist(), strict=True))
+                yield Prediction(text, classes[row.argmax()], probabilities)
 
     @overload
     def classify(self, texts: str) -> Prediction: ...
@@ -93,8 +94,6 @@ class Classifier(OpenModel):
 
     @checked
     def infer_lines(self, prompt: str | None, input: str | Path | None) -> Iterator[str]:
-        from lm.tasks.classifier import examples
-
         if prompt is not None and not input:
             batches: Iterable[Iterable[str]] = [[text_value(prompt, "prompt", "The command")]]
         else:
@@ -110,7 +109,7 @@ class Classifier(OpenModel):
         config = self.config
         tokenizer = self._tokenizer
         from lm.tasks.classifier import labelled
-        from lm.tasks.classifier.training import TextReader, accuracy
+        from lm.tasks.classifier.passes import TextReader, accuracy
 
         texts = (
             labelled.from_input(str(input), config, tokenizer, self.classes)

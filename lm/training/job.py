@@ -1,6 +1,7 @@
 """A training job from start to end: start the replicas, and hand them to a `Trainer`."""
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,13 +17,13 @@ from lm.parallel.replicas import Replicas
 from lm.parallel.start import start
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
-from lm.tasks import task_of
+from lm.tasks import task_for
 from lm.training.learner import Learner
 from lm.training.options import REGROUP, Options, Stopper
 from lm.training.planning import footprint_of
 from lm.training.reporting import Meter, announce
 from lm.training.resume import ElasticState, resume
-from lm.training.schedule import learning_rate
+from lm.training.schedule import Progress
 from lm.training.trainer import Trainer
 from lm.util.console import say
 from lm.util.errors import OutOfMemory, PeerLost, UserError
@@ -91,7 +92,7 @@ def started(config: Config, corpus: Corpus, validates: bool) -> Iterator[Replica
     except OutOfMemory as error:
         if not replicas:
             raise
-        task = task_of(config).training(corpus, Replicas(["/CPU:0"], processes=replicas.count))
+        task = task_for(config, corpus, Replicas(["/CPU:0"], processes=replicas.count))
         advice = footprint_of(config, task).advice(devices.capacity(replicas.devices[0]), validates)
         raise OutOfMemory(error.cause, advice) from None
 
@@ -105,10 +106,7 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
         announce(learner, "benchmark")
         firsts = learner.first_of_each_shape(steps)
         order = sorted(range(steps), key=lambda step: step not in firsts)
-
-        def controls_at(step: int) -> tuple[float, bool]:
-            return learning_rate(config, step, learner.total_steps, learner.steps_per_epoch), False
-
+        controls_at = functools.partial(learner.controls, Progress())
         meter = Meter(learner)
         for done, given in enumerate(learner.feed(order, controls_at)):
             if done == untimed:

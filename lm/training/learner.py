@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lm.config import Config
-from lm.data.batches import Loader, Packed, StepInput, feed
+from lm.data.batches import ControlsAt, Loader, Packed, StepInput, feed
 from lm.data.corpus.store import Corpus
 from lm.kernels.plan import plan_for
 from lm.model.spec import SPELLING, initial_params
@@ -17,8 +17,8 @@ from lm.model.spelling import SpellingVectors
 from lm.model.weights import HostParams
 from lm.parallel.replicas import Replicas
 from lm.runs.checkpoints import Arrays, as_model
-from lm.tasks import task_of
-from lm.training.schedule import total_steps
+from lm.tasks import task_for
+from lm.training.schedule import Progress, learning_rate, total_steps
 from lm.training.state import Controls, Variables, initial_state, loss_scale_of
 from lm.training.step import TrainStep
 from lm.util.errors import UserError
@@ -43,7 +43,7 @@ class Learner:
         self.config = config
         self.corpus = corpus
         self.replicas = replicas
-        self.task = task_of(config).training(corpus, replicas)
+        self.task = task_for(config, corpus, replicas)
         self.spec = spec = self.task.spec
         self.pipeline = self.task.pipeline
         self.sharding = self.pipeline.sharding
@@ -68,17 +68,16 @@ class Learner:
     def loader(self) -> Loader:
         return Loader(self.pipeline, self.replicas.local)
 
-    def feed(
-        self, steps: Sequence[int], controls_at: Callable[[int], tuple[float, bool]]
-    ) -> Iterator[StepInput]:
-        """`controls_at` gives a step's learning rate, and whether averaged SGD averages. It is asked
-        long before the step."""
+    def controls(self, progress: Progress, step: int) -> tuple[float, bool]:
+        """The step's learning rate, and whether averaged SGD averages."""
+        share = self.pipeline.share_of_tokens(self.pipeline.shape_at(step))
+        lengths = self.total_steps, self.steps_per_epoch
+        rate = learning_rate(self.config, step, *lengths, progress.rate_factor, share)
+        return rate, progress.averages(self.config, step)
 
-        def scaled(step: int) -> tuple[float, bool]:
-            rate, averaging = controls_at(step)
-            return rate * self.pipeline.share_of_tokens(self.pipeline.shape_at(step)), averaging
-
-        return feed(self.loader, self.replicas.devices, steps, scaled)
+    def feed(self, steps: Sequence[int], controls_at: ControlsAt) -> Iterator[StepInput]:
+        """`controls_at` is asked long before each step."""
+        return feed(self.loader, self.replicas.devices, steps, controls_at)
 
     def step(self, given: StepInput) -> None:
         """Queue one step. On one device nothing waits for it until `read`. With several, TensorFlow

@@ -20,8 +20,7 @@ from lm.optim.optimizers import OPTIMIZER
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas
 from lm.parallel.start import start
-from lm.tasks import task_of
-from lm.tasks.base import Training
+from lm.tasks import Task, task_for
 from lm.training.learner import Learner
 from lm.training.reporting import warn_of_waste
 from lm.training.schedule import Progress, learning_rate, total_steps, validation_steps
@@ -307,7 +306,7 @@ class Speed(NamedTuple):
 
 
 def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) -> Speed:
-    spec = task_of(config).spec(len(corpus.counts), corpus.classes)
+    spec = task_for(config, corpus, replicas).spec
     sharding = Sharding.of(config, replicas.count)
     flops = devices.flops_to_time(replicas.devices[0])
     tokens = flops / spec.flops_per_token(corpus.counts)
@@ -339,7 +338,7 @@ def _speed(config: Config, corpus: Corpus, validates: bool) -> tuple[int, Speed 
     return count, None
 
 
-def footprint_of(config: Config, task: Training) -> Footprint:
+def footprint_of(config: Config, task: Task) -> Footprint:
     """For the batch with the longest windows among the first few."""
     pipeline = task.pipeline
     batches = (x for (x,) in pipeline.batches(range(min(20, pipeline.steps_per_epoch)), [0]))
@@ -349,7 +348,7 @@ def footprint_of(config: Config, task: Training) -> Footprint:
 
 def forecast(config: Config, corpus: Corpus, validates: bool) -> dict[str, Any]:
     count, speed = _speed(config, corpus, validates)
-    task = task_of(config).training(corpus, Replicas(["/CPU:0"], processes=count))
+    task = task_for(config, corpus, Replicas(["/CPU:0"], processes=count))
     spec = task.spec
     pipeline = task.pipeline
     footprint = footprint_of(config, task)

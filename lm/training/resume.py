@@ -17,7 +17,7 @@ from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model, weigh
 from lm.runs.exported import model_folder
 from lm.runs.folder import RunFolder
 from lm.runs.mirror import Mirror
-from lm.tasks import choice, task_of
+from lm.tasks import choice, task_for
 from lm.tasks.choice import VALIDATED_WITH
 from lm.training.learner import Learner, global_batch_of
 from lm.training.options import Options
@@ -63,7 +63,7 @@ class Best:
         self._kept = kept
         self.validation: dict[str, Any] = {}
         """Its step and its result, under this job's settings."""
-        self._settings = task_of(learner.config).validation_settings()
+        self._settings = learner.task.validation_settings(learner.config)
 
     @property
     def loss(self) -> float:
@@ -186,7 +186,7 @@ def _read(
     arrays = Arrays()
     if config.load_model:
         source = model_folder(config.load_model)
-        arrays = as_model(task_of(config).starting_weights(source, corpus, replicas))
+        arrays = as_model(task_for(config, corpus, replicas).starting_weights(source))
     return ResumeState(None, list(changes), size), arrays
 
 

@@ -10,43 +10,46 @@ from lm.optim.schedules import SCHEDULE, Now
 from lm.util.console import say
 from lm.util.errors import UserError
 
-# The learning rate and the validations as functions of the step, worked out on the host.
-
 
 def validation_steps(config: Config, steps_per_epoch: int, last: int) -> Iterator[int]:
     """Those that are scheduled, up to `last`."""
     interval = config.eval_steps or steps_per_epoch
-    step = 0
-    while (
-        step := step + interval * max(1, math.ceil(config.eval_growth * step / interval))
-    ) <= last:
+    step = interval
+    while step <= last:
         yield step
+        step += interval * max(1, math.ceil(config.eval_growth * step / interval))
 
 
-def learning_rate(config: Config, step: int, total_steps: int, steps_per_epoch: int) -> float:
-    """The rate for the step that follows `step` finished ones."""
+def learning_rate(
+    config: Config,
+    step: int,
+    total_steps: int,
+    steps_per_epoch: int,
+    plateau_factor: float = 1.0,
+    window_share: float = 1.0,
+) -> float:
+    """The rate for the step that follows `step` finished ones. `plateau_factor` is the product of the cuts
+    so far, and `window_share` the length of a varied window over `bptt`."""
     settings = config.schedule
-    now = Now(
-        step, total_steps, steps_per_epoch, settings.warmup_steps, config.optimizer.learning_rate
-    )
+    peak = config.optimizer.learning_rate
+    now = Now(step, total_steps, steps_per_epoch, settings.warmup_steps, peak)
     rate = float(SCHEDULE.of(settings).rate(now))
     if not 0 <= rate < math.inf:
         raise UserError(
             f"schedule.kind={settings.kind} gives a learning rate of {rate} at step {step}."
         )
     rate *= min(1.0, (step + 1) / max(1, settings.warmup_steps))
-    return min(rate, settings.max_lr or math.inf)
+    return min(rate, settings.max_lr or math.inf) * plateau_factor * window_share
 
 
 def total_steps(config: Config, steps_per_epoch: int) -> int:
     return config.max_steps or math.ceil((config.num_epochs or 1) * steps_per_epoch)
 
 
-# How far a run has come, and what its validations have decided. It is saved with each checkpoint.
-
-
 @dataclass
 class Progress:
+    """How far a run has come, and what its validations have decided. It is saved with each checkpoint."""
+
     step: int = 0
     seconds: float = 0.0
     """Time in training steps, without validation and saving."""
@@ -93,7 +96,10 @@ class Progress:
         best = math.inf
         since = -1
         for loss in self.history:
-            best, since = (loss, 0) if loss < best - config.schedule.min_gain else (best, since + 1)
+            since += 1
+            if loss < best - config.schedule.min_gain:
+                best = loss
+                since = 0
         return since
 
     def averages(self, config: Config, step: int) -> bool:

@@ -16,7 +16,7 @@ from lm.model.spelling import SpellingVectors
 from lm.model.weights import Param
 from lm.optim.optimizers import OPTIMIZER, Update
 from lm.parallel.replicas import Replicas, Sum
-from lm.tasks.base import Training
+from lm.tasks import Task
 from lm.training.state import (
     Controls,
     Counters,
@@ -106,7 +106,7 @@ class TrainStep:
     def __init__(
         self,
         config: Config,
-        task: Training,
+        task: Task,
         plan: Plan,
         replicas: Replicas,
         spelling: SpellingVectors | None,

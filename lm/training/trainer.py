@@ -163,21 +163,16 @@ class Trainer:
 
     # What the hooks do
 
-    def _controls(self, progress: Progress, step: int) -> tuple[float, bool]:
-        learner = self.learner
-        rate = learning_rate(self.config, step, learner.total_steps, learner.steps_per_epoch)
-        return rate * progress.rate_factor, progress.averages(self.config, step)
-
     def _inputs(self) -> Iterator[StepInput]:
         """The controls are sent ahead with the batches, so whatever changes them begins a new feed."""
         progress = self.progress
-        deciding = operator.attrgetter("rate_factor", "averaging", "total_steps")
+        controlled_by = operator.attrgetter("rate_factor", "averaging", "total_steps")
         while True:
             sent = copy.copy(progress)
             steps = range(progress.step, self.learner.total_steps)
-            for given in self.learner.feed(steps, functools.partial(self._controls, sent)):
+            for given in self.learner.feed(steps, functools.partial(self.learner.controls, sent)):
                 yield given
-                if deciding(progress) != deciding(sent):
+                if controlled_by(progress) != controlled_by(sent):
                     break
 
     def _report(self, clear: bool) -> None:
@@ -187,11 +182,14 @@ class Trainer:
         metrics = self._checked_metrics()
         speed = self.meter.read()
         progress.seconds += speed["seconds"]
+        lengths = learner.total_steps, learner.steps_per_epoch
         record = {
             "step": progress.step,
             "split": "train",
             **metrics._asdict(),
-            "learning_rate": self._controls(progress, progress.step - 1)[0],
+            "learning_rate": learning_rate(
+                self.config, progress.step - 1, *lengths, progress.rate_factor
+            ),
         }
         del record["skipped_in_a_row"]
         record["epoch"] = progress.step / learner.steps_per_epoch
@@ -323,7 +321,7 @@ class Trainer:
             params = on_each_device(weights, Replicas(self.replicas.devices[:1]))[0]
         else:
             params = self.learner.variables[0].model()
-        page = self.learner.task.for_the_report(params)
+        page = self.learner.task.report_page(params)
         say(f"Report: {write_report(self.run, self.config, page, {'step': step, **validation})}")
 
     def _take_over(self, found: ResumeState) -> None:

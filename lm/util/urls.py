@@ -57,6 +57,10 @@ def is_masked(address: str) -> bool:
     return "://" in address and any(x in address for x in (f"{MASK}@", f"={MASK}", f"?{MASK}"))
 
 
+def is_http(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
 def identity(address: str) -> str:
     """The same for all signatures of a link, and for its masked form."""
     start, mark, query = hidden(address).partition("?")

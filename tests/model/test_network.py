@@ -55,7 +55,7 @@ def run(config, resets=False, training=False):
 def test_outputs_and_gradients_match_the_reference(name):
     config = Config(model={"embedding_size": 8, **MODELS[name]})
     resets = name in ("untied", "mogrifier")
-    spec, weights, state, (losses, gradients, output) = run(config, resets)
+    spec, weights, state, (losses, gradients, _, output) = run(config, resets)
     w, keep = reference.doubled(weights), 1.0 - RESETS[0] if resets else None
     with tf.GradientTape() as tape:
         hidden, _, final = reference.network(config.model, w, IDS[:-1], state, keep)
@@ -79,7 +79,7 @@ def test_activation_penalties_match_the_paper():
         model={"embedding_size": 8, "layers": [12]},
         dropout={"activation_penalty": 2, "temporal_penalty": 3},
     )
-    _, weights, state, (_, gradients, output) = run(config, training=True)
+    _, weights, state, (_, gradients, _, output) = run(config, training=True)
     w = reference.doubled(weights)
     with tf.GradientTape() as tape:
         hidden, h, _ = reference.network(config.model, w, IDS[:-1], state)

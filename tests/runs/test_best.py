@@ -12,9 +12,10 @@ import lm
 from lm import cli, resolve, storage
 from lm.config.overrides import override
 from lm.data.text.tokenizer import OPENSEQ2SEQS
+from lm.parallel.replicas import Replicas
 from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder
-from lm.tasks import choice, task_of
+from lm.tasks import choice, task_for
 from tests.support import last_wins, metrics
 
 
@@ -53,7 +54,7 @@ def test_every_use_takes_the_best_and_says_so(overfit, command):
     )
     assert (default == chosen).all() and (default != latest).any()
     source = RunFolder(overfit)
-    start = task_of(source.config).starting_weights(source, source.corpus)
+    start = task_for(source.config, source.corpus, Replicas(["/CPU:0"])).starting_weights(source)
     assert (start["output/table"] == source.checkpoints.read_best().weights["output/table"]).all()
 
 
@@ -81,7 +82,7 @@ def test_a_later_checkpoint_is_validated_once_and_taken_only_if_it_is_better(
     leave_unvalidated(overfit, 70, better)
     monkeypatch.setattr(choice, "write_json", read_only)
     assert step_in_use(overfit) == 70
-    start = task_of(run.config).starting_weights(run, run.corpus)
+    start = task_for(run.config, run.corpus, Replicas(["/CPU:0"])).starting_weights(run)
     assert (start["output/table"] == better["output/table"]).all()
     assert step_in_use(overfit, restore_best_checkpoint="true") == best.step
     run.checkpoints.best.unlink()

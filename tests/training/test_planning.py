@@ -4,7 +4,7 @@ import pytest
 
 import lm
 from lm.parallel.replicas import Replicas
-from lm.tasks import task_of
+from lm.tasks import task_for
 from lm.training import planning
 from tests.support import last_checkpoint, metrics, write_corpus
 
@@ -63,9 +63,7 @@ def test_a_start_says_when_the_warm_up_outlasts_the_run(tiny, command, untrained
 def test_advice_gives_a_batch_that_fits_and_nothing_that_is_followed_already(zipfian):
     def footprint(**changes):
         config = lm.load_config("lstm-wkt103-mixed", {"global_batch_size": None} | changes)
-        return planning.footprint_of(
-            config, task_of(config).training(zipfian, Replicas(["/CPU:0"]))
-        )
+        return planning.footprint_of(config, task_for(config, zipfian, Replicas(["/CPU:0"])))
 
     large = footprint(batch_size_per_gpu=2000)
     advice = large.advice(4 * GIB, True)

@@ -69,9 +69,6 @@ class Reader:
         return _plain(texts[0], config, tokenizer, folder, work)
 
 
-RUNNING_TEXT = Reader()
-
-
 def _plain(
     texts: Texts, config: Config, tokenizer: Tokenizer | None, folder: Path, work: Path
 ) -> Writer:
@@ -195,10 +192,11 @@ def stored_as(own: Corpus, config: Config) -> Corpus | None:
 def prepare(
     config: Config,
     tokenizer: Tokenizer | None = None,
-    reader: Reader = RUNNING_TEXT,
+    reader: Reader | None = None,
     sizing: Sizing | None = None,
 ) -> Corpus:
     """The config's corpus, under `tokenizer` as it stands if one is given."""
+    reader = reader or Reader()
     if not config.names_text:
         corpus = _without_source(_home(config) if config.processed_data_folder else None)
         reader.check(config, corpus)

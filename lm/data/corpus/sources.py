@@ -21,6 +21,7 @@ from lm.data.corpus.formats import decompressed
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.storage import digest
 from lm.util.errors import UserError
+from lm.util.urls import is_http
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 STAMP_KEYS = (
@@ -81,10 +82,10 @@ def _by_glob(filesystem: fsspec.AbstractFileSystem, pattern: str) -> list[File]:
 
 def _outside(pattern: str, beside: str) -> list[File]:
     """Files that are not below data_root: named from the working folder, or from `beside`."""
-    if pattern.startswith(("http://", "https://")):
+    if is_http(pattern):
         return [File(None, pattern, web.look_at(pattern).name)]
     for place in [pattern] if "://" in pattern else [pattern, posixpath.join(beside, pattern)]:
-        if place.startswith(("http://", "https://")):
+        if is_http(place):
             return _outside(place, beside)
         filesystem, path = file_system(place)
         if filesystem.isfile(path):
@@ -200,7 +201,7 @@ def find(
     """List `data_root`, leaving out what lies under `skip`. No text is read."""
     location = location_of(data_root)
     with errors_named(location):
-        if location.startswith(("http://", "https://")):
+        if is_http(location):
             files = _on_the_web(location, settings)
         else:
             files = _in_a_file_system(location, settings, skip, setting)

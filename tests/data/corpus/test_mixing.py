@@ -8,7 +8,7 @@ from lm import cli
 from lm.data.corpus import mixing
 from lm.data.corpus.prepare import prepare
 from lm.parallel.replicas import Replicas
-from lm.tasks import task_of
+from lm.tasks import task_for
 from tests import support
 from tests.support import assert_identical, metrics
 
@@ -48,7 +48,7 @@ def test_each_source_has_its_share_all_through_an_epoch(weights, share, root):
     assert len(general - set(lines)) <= 1
 
     # Nor do the rows of a batch change sources together.
-    windows = task_of(config).training(corpus, Replicas(["/CPU:0"], processes=10)).pipeline.windows
+    windows = task_for(config, corpus, Replicas(["/CPU:0"], processes=10)).pipeline.windows
     shares = [clinic[windows.at(step)[0] % len(clinic)].mean() for step in range(50)]
     assert np.std(shares) < 1.5 * np.sqrt(share * (1 - share) / windows.rows)
 

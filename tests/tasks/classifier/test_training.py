@@ -11,7 +11,7 @@ from lm.model.network import word_vectors, zero_state
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.runs.folder import RunFolder
-from lm.tasks import task_of
+from lm.tasks import task_for
 from lm.tasks.classifier.pooling import framed
 from lm.training.learner import Learner
 from lm.util.framework import tf
@@ -26,7 +26,7 @@ def settings_and_corpus(*flags):
 
 
 def starting_weights(source, config, corpus):
-    return task_of(config).starting_weights(source, corpus)
+    return task_for(config, corpus, Replicas(["/CPU:0"])).starting_weights(source)
 
 
 def learner_for(*flags):

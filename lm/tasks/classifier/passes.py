@@ -1,6 +1,6 @@
-"""A classifier's forward and backward pass, and its validation."""
+"""A classifier's passes over whole texts: with gradients for training, and without for its use."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -9,18 +9,16 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.data.batches import Microbatch, Sample, feed_arrays
-from lm.data.corpus.store import Corpus, Examples
+from lm.data.corpus.store import Examples
 from lm.data.text.tokenizer import Floats, Ids
-from lm.kernels.backward import GradientSink
+from lm.kernels.backward import GradientSink, Pass
 from lm.kernels.plan import Plan, plan_for
 from lm.model.dropout import Dropout
 from lm.model.network import Boundary, Network, no_boundary, zero_state
 from lm.parallel.replicas import Replicas, summed_over_replicas
-from lm.runs.report import Page
-from lm.tasks.base import Training
 from lm.tasks.classifier import pooling
-from lm.tasks.classifier.batches import TextPipeline, in_windows
-from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, Pools, classifier_spec, framed
+from lm.tasks.classifier.batches import in_windows
+from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, Pools, framed
 from lm.util import console
 from lm.util.framework import exact_float32, tf
 from lm.util.tensors import (
@@ -48,14 +46,6 @@ class Window(NamedTuple):
     ids: Tensor
     touched_ids: Tensor | None
     tokens_left: Tensor
-
-
-class Classified(NamedTuple):
-    losses: Tensor
-    """[B]"""
-    gradients: Params
-    state: State
-    """For the next step, whose texts are others: so it is the one that was given."""
 
 
 class TextPass:
@@ -102,7 +92,7 @@ class TextPass:
         dropout: Dropout,
         weight: Tensor,
         sink: GradientSink | None = None,
-    ) -> Classified:
+    ) -> Pass:
         assert part.tokens_left is not None
         windows = Window(part.inputs, part.touched_inputs, part.tokens_left)
         watched, head = only(params, self.below), only(params, [KERNEL, BIAS])
@@ -135,7 +125,8 @@ class TextPass:
             losses, d_head, d_pools = self._head(head, stacked, part, dropout, weight)
             zeros = map_leaves(tf.zeros_like, watched)
             below = scan(backward, zeros, (windows, states, d_pools), ())[0] if watched else {}
-        return Classified(losses, only(Params(below | d_head), self.trained), state)
+        # The next step's texts are others, so it gets the state that this one was given.
+        return Pass(losses, only(Params(below | d_head), self.trained), state)
 
 
 def _like(x: Tensor, other: Tensor) -> Tensor:
@@ -263,84 +254,3 @@ def accuracy(
         "macro_f1": float(np.mean(2 * right[mentions > 0] / mentions[mentions > 0])),
         "examples": len(texts),
     }
-
-
-# What training needs of a classifier.
-
-
-SHOWN_TOKENS, MOST_CLASSES, MISTAKES = 240, 30, 20
-"""In the report."""
-
-
-class ClassifierTraining(Training):
-    spec: ClassifierSpec
-    starts_trained = False
-    figures = ("accuracy",)
-
-    def __init__(self, config: Config, corpus: Corpus, replicas: Replicas) -> None:
-        self.corpus = corpus
-        self.replicas = replicas
-        self._valid = corpus.examples("valid")
-        words = len(corpus.counts)
-        eos = corpus.tokenizer.eos
-        self.spec = classifier_spec(config, words, len(corpus.classes))
-        self.pipeline = TextPipeline(config, corpus.examples("train"), words, eos, replicas.count)
-        self.head = f"{', '.join(self.spec.pooling)} pooling into {self.spec.classes:,} classes"
-        self.validation_rows = config.eval_batch_size_per_gpu
-        self._reader = TextReader(config, self.spec, eos, replicas.devices[0])
-
-    def objective(self, plan: Plan, trained: Sequence[str]) -> TextPass:
-        return TextPass(self.spec, plan, trained)
-
-    @property
-    def valid_tokens(self) -> int:
-        return len(self._valid.ids)
-
-    def headline(self, result: Mapping[str, Any]) -> str:
-        return f"accuracy {result['accuracy']:.2%}"
-
-    def validate(self, params: list[Params], most_tokens: int | None = None) -> dict[str, Any]:
-        ids, ends, labels = self._valid
-        count = 1 + np.searchsorted(ends, most_tokens or len(ids))
-        some = self._valid._replace(
-            ids=ids[: ends[:count][-1]], ends=ends[:count], labels=labels[:count]
-        )
-        return accuracy(self._reader, self.replicas, params, some, "valid")
-
-    def for_the_report(self, params: Params) -> Page:
-        with tf.device(self.replicas.devices[0]):
-            log_probs = self._reader.log_probs(
-                params, self._valid.texts(), lambda _: self.replicas.watchdog.beat()
-            )
-        predictions = log_probs.argmax(1)
-        probs = np.exp(log_probs.max(1))
-        classes = self.corpus.classes
-        labels = self._valid.labels
-        wrong = np.flatnonzero(predictions != labels)
-        mistakes = []
-        for i in wrong[np.argsort(-probs[wrong], kind="stable")][:MISTAKES]:
-            ids = self._valid.text(i)[:-1].tolist()
-            text = self.corpus.tokenizer.decode(ids[:SHOWN_TOKENS]) + " ..." * (
-                len(ids) > SHOWN_TOKENS
-            )
-            mistakes.append([classes[labels[i]], classes[predictions[i]], f"{probs[i]:.1%}", text])
-        values = {
-            "confusion": _confusion(classes, labels, predictions),
-            "mistakes": mistakes,
-            "wrong": len(wrong),
-        }
-        return Page("tasks/classifier/report.html", values)
-
-
-def _confusion(
-    classes: Sequence[str], labels: NDArray[np.int64], predictions: NDArray[np.int64]
-) -> list[tuple[str, list[int]]]:
-    """Past the commonest classes, the others share a row and a column."""
-    counts = np.bincount(labels, minlength=len(classes))
-    shown = np.sort(np.argsort(-counts, kind="stable")[:MOST_CLASSES])
-    names = [classes[i] for i in shown] + ["(others)"] * (len(shown) < len(classes))
-    places = np.full(len(classes), len(shown))
-    places[shown] = np.arange(len(shown))
-    matrix = np.zeros((len(names), len(names)), int)
-    np.add.at(matrix, (places[labels], places[predictions]), 1)
-    return list(zip(names, matrix.tolist(), strict=True))
