@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import OURS, result_of
+from benchmarks.timeline import steps_of
 from lm.cli.check import write_text
-from tests.gpu.timeline import steps_of
 
 LAYERS, RNN_MS, REDUCE_MS, STEPS = 4, 40, 20, 40
 BACKWARD = 1.5

@@ -17,9 +17,9 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.common import config_of
+from benchmarks.numpy_batches import BatchBuilder
 from benchmarks.turns import serve
 from lm.model.spec import model_spec
-from tests.oracle.builder import BatchBuilder
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 AUTOCAST = {"mixed": torch.float16, "mixed_bfloat16": torch.bfloat16}

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.numpy_batches import BatchBuilder
 from lm.model.spec import model_spec
 from lm.runs.folder import RunFolder
 from lm.storage import atomic_file, check_format
-from tests.oracle.builder import BatchBuilder
 
 FORMAT = 1
 NAME = "stablehlo.npz"

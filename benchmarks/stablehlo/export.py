@@ -8,6 +8,7 @@ import argparse
 import numpy as np
 
 from benchmarks.common import config_of
+from benchmarks.numpy_batches import BatchBuilder
 from benchmarks.stablehlo import bundle
 from lm.config.overrides import override
 from lm.data.corpus.prepare import prepare
@@ -20,7 +21,6 @@ from lm.training.state import Controls
 from lm.training.step import TrainStep
 from lm.util.framework import exact_float32, tf
 from lm.util.tensors import compiled, map_leaves
-from tests.oracle.builder import BatchBuilder
 
 GPU = "/GPU:0"
 """Only its plan is asked for."""

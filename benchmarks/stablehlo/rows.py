@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import peer
 from benchmarks.common import seconds
+from benchmarks.numpy_batches import BatchBuilder
 from benchmarks.stablehlo.bundle import Bundle
-from tests.oracle.builder import BatchBuilder
 
 STEPS, ROUNDS = 10, 5
 

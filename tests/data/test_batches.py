@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 import lm
+from benchmarks.numpy_batches import BatchBuilder, Sampler, TextBatches
 from lm.data import pipeline
 from lm.data.batches import Loader
 from lm.data.corpus.prepare import prepare
@@ -25,9 +26,6 @@ from lm.util.framework import tf
 from lm.util.tensors import map_leaves
 from tests import support
 from tests.graphs import walk
-from tests.oracle.builder import BatchBuilder
-from tests.oracle.classes import TextBatches
-from tests.oracle.negatives import Sampler
 
 WORDS = 267_735
 # Settings, and the number of replicas.

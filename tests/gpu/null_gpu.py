@@ -18,7 +18,7 @@ Streams and events follow a clock with made-up durations, which shows who waits 
 
     NULL_CUDA_RNN_MS     how long a cuDNN forward call takes (0); a backward one takes 1.5 times that
     NULL_CUDA_REDUCE_MS  how long an all-reduce takes (0)
-    NULL_CUDA_TIMELINE   a file that gets a line for each of those calls: see timeline.py
+    NULL_CUDA_TIMELINE   a file that gets a line for each of those calls: see benchmarks/timeline.py
 """
 
 import hashlib

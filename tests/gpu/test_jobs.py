@@ -8,9 +8,9 @@ from collections import Counter
 import pytest
 
 import lm
+from benchmarks.timeline import our_copies
 from lm.cli.check import write_text
 from lm.data.batches import STEPS_A_COPY
-from tests.gpu.timeline import our_copies
 from tests.support import (
     ROOT,
     RUN,

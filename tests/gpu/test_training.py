@@ -7,12 +7,12 @@ import pytest
 from tensorflow.python.framework import op_callbacks
 
 import lm
+from benchmarks.timeline import our_copies, steps_of
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas
 from lm.training.learner import Learner
 from lm.training.planning import footprint_of
 from lm.util.framework import tf
-from tests.gpu.timeline import our_copies, steps_of
 from tests.graphs import walk
 from tests.openseq2seq.every_key import EVERY_KEY
 from tests.support import metrics, take_steps, traced_step, write_corpus

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.numpy_batches import cut_at_ends
 from lm import Config
 from lm.kernels.cpu import FusedLSTM, InHalves
 from lm.kernels.cudnn import Cudnn, packing_for
@@ -16,7 +17,6 @@ from lm.util.framework import tf
 from lm.util.tensors import map_leaves, traced
 from tests import reference
 from tests.graphs import documented_cudnn
-from tests.oracle.lines import cut_at_ends
 
 TIME, ROWS, WIDTH, UNITS = 6, 4, 8, 12
 CELLS = {

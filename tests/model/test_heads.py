@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.numpy_batches import cluster_members
 from lm import Config
 from lm.kernels import softmax
 from lm.kernels.native import NativeSoftmax
@@ -8,7 +9,6 @@ from lm.kernels.softmax import ByAutodiff, Chosen, InTensorFlow, Tokens, loss_an
 from lm.model.spec import model_spec
 from lm.util.framework import tf
 from tests import reference
-from tests.oracle.padding import cluster_members
 from tests.reference import VOCABULARY, assert_close
 
 

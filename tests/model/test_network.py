@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.numpy_batches import cluster_members, cut_at_ends
 from lm import Config
 from lm.data.batches import Microbatch
 from lm.kernels.backward import WindowPass
@@ -11,8 +12,6 @@ from lm.model.spec import model_spec
 from lm.util.framework import tf
 from lm.util.tensors import map_leaves, traced
 from tests import reference
-from tests.oracle.lines import cut_at_ends
-from tests.oracle.padding import cluster_members
 from tests.reference import VOCABULARY, assert_close
 
 MODELS = {

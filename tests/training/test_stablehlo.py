@@ -9,7 +9,6 @@ import pytest
 import lm
 from benchmarks.stablehlo.export import export
 from lm.runs import metrics
-from tests.oracle import padding
 from tests.support import ROOT, config, execute
 
 pytestmark = pytest.mark.slow

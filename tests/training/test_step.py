@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.numpy_batches import BatchBuilder
 from lm import UserError
 from lm.data.corpus.prepare import prepare
 from lm.model.spec import SPELLING
@@ -13,7 +14,6 @@ from lm.training.state import Controls, initial_state
 from lm.util.framework import tf
 from lm.util.tensors import map_leaves, traced
 from tests import reference, support
-from tests.oracle.builder import BatchBuilder
 
 
 @pytest.fixture(scope="module")
