@@ -18,7 +18,7 @@ os.environ.setdefault(
 )
 
 from lm import cli
-from lm.kernels import builds
+from lm.kernels import native
 from lm.kernels.native import Library
 from lm.runs.report import Page
 from lm.tasks.language_model import LanguageModelTask
@@ -70,9 +70,9 @@ def data_folder():
 
 @pytest.fixture(scope="session")
 def library():
-    if not (variant := builds.built()):
+    if not (variant := native.built()):
         pytest.skip("`make kernels` builds the C++ kernels")
-    return Library(variant, builds.path_of(variant), 2)
+    return Library(variant, native.path_of(variant), 2)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lm.kernels import builds
+from lm.kernels import native
 from lm.kernels.check import IN_16_BITS, Trial, difference_from_step
 from lm.kernels.native import Library, NativeLSTM
 from lm.model.cells import LSTM
@@ -31,12 +31,12 @@ def _check(library: Library) -> None:
             raise UserError(f"The {name} kernels differ from the equations by {difference:.0%}.")
 
 
-def _build(variant: builds.Variant) -> Path:
-    if not builds.loads(path := builds.path_of(variant)):
+def _build(variant: native.Variant) -> Path:
+    if not native.loads(path := native.path_of(variant)):
         say(f"Building the kernels for {variant.name}. This takes under a minute.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as work:
-            builds.compile_to(draft := Path(work, path.name), variant)
+            native.compile_to(draft := Path(work, path.name), variant)
             _check(Library(variant, draft, 1))
             draft.rename(path)
     return path
@@ -44,8 +44,8 @@ def _build(variant: builds.Variant) -> Path:
 
 def build() -> Path:
     """An older compiler, or the system, may not allow all that the CPU has."""
-    builds.compiler()
-    *better, last = builds.runnable()
+    native.compiler()
+    *better, last = native.runnable()
     for variant in better:
         try:
             return _build(variant)

@@ -72,13 +72,12 @@ class Batch(NamedTuple, Generic[Array]):
         return self.sample.touched if self.sample else None
 
 
-# Which rows of the global batch each replica takes, and in how many microbatches.
-
-
 @dataclass(frozen=True)
 class Sharding:
-    """All microbatches are equally large. Where that leaves places over, *spare rows* fill them: copies of
-    the first rows, whose weight is zero."""
+    """Which rows of the global batch each replica takes, and in how many microbatches.
+
+    All microbatches are equally large. Where that leaves places over, *spare rows* fill them: copies of the
+    first rows, whose weight is zero."""
 
     global_batch: int
     replicas: int
@@ -122,10 +121,9 @@ class Sharding:
         return f"each replica takes {self.microbatches} x {self.microbatch_rows} rows{spare}"
 
 
-# Many tensors as one, so that they reach a device in one copy.
-
-
 class Packed(NamedTuple):
+    """Many tensors as one, so that they reach a device in one copy."""
+
     words: Tensor
     """The float32 tensors, and the bits of the unsigned and int64 ones as uint32. It is float32, for
     which a GPU has every kernel."""

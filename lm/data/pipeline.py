@@ -1,4 +1,8 @@
-"""A language model's batches, as a function of the seed and the step."""
+"""A language model's batches, as a function of the seed and the step.
+
+`Windows` says where each row reads, `Sampler` draws the negatives, and `WindowPipeline`, at the end, makes
+a batch of both. In between are the padding to fixed shapes, and the resets of `data.sentences`.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +19,6 @@ from lm.model.heads import HEAD, Layout, SampledSoftmax
 from lm.util.errors import UserError
 from lm.util.framework import tf
 from lm.util.tensors import Lines, Scalar, Tensor, round_up, scrambled
-
-# A step's random draws, and each word's probability of being a negative.
-
 
 EPOCH_DRAWS, STEP_DRAWS = 1, 2
 
@@ -37,27 +38,6 @@ def step_draws(config: Config, step: int) -> tuple[int, float]:
     return int(random.integers(1 << 32)), uniform(random)
 
 
-def inclusion_probs(counts: NDArray[np.int64], size: int, power: float) -> NDArray[np.float64]:
-    """Probabilities in proportion to count ** power, capped at 1, that sum to `size`."""
-    weights = np.maximum(counts, 1).astype(np.float64) ** power
-    falling = np.sort(weights)[::-1]
-    # With the k heaviest words certain, the others share size - k. Take the least k that fits.
-    rates = (size - np.arange(size)) / np.cumsum(falling[::-1])[::-1][:size]
-    rate = rates[np.argmax(falling[:size] * rates <= 1)]
-    probs: NDArray[np.float64] = np.minimum(1, weights * rate)
-    return probs
-
-
-def uncertain_widths(probs: NDArray[np.float64]) -> NDArray[np.int64]:
-    """The probabilities as whole numbers, whose sums are exact in any order; 0 for a certain word."""
-    return np.ceil(probs * 2**30 * (probs < 1)).astype(np.int64)
-
-
-# Which window of the training ids each row reads at a step: a pure function of (seed, step).
-#
-# The ids form a ring, cut into one stream for each row of the global batch.
-
-
 # AWD-LSTM draws lengths from a normal curve around bptt, and around half of it one time in 20.
 # These four stand in for that, so that there are only four shapes to compile.
 VARIED_CYCLE = [1.0] * 7 + [0.9] * 6 + [1.1] * 6 + [0.5]
@@ -73,6 +53,8 @@ class Epoch:
 
 
 class Windows:
+    """Where each row reads at a step. The ids form a ring, with one stream for each row of the global batch."""
+
     def __init__(self, tokens: int, rows: int, config: Config) -> None:
         self.tokens = min(tokens, config.data.max_train_tokens or tokens)
         self.rows = rows
@@ -130,6 +112,22 @@ class Windows:
 
 
 CELLS = 64
+
+
+def inclusion_probs(counts: NDArray[np.int64], size: int, power: float) -> NDArray[np.float64]:
+    """Probabilities in proportion to count ** power, capped at 1, that sum to `size`."""
+    weights = np.maximum(counts, 1).astype(np.float64) ** power
+    falling = np.sort(weights)[::-1]
+    # With the k heaviest words certain, the others share size - k. Take the least k that fits.
+    rates = (size - np.arange(size)) / np.cumsum(falling[::-1])[::-1][:size]
+    rate = rates[np.argmax(falling[:size] * rates <= 1)]
+    probs: NDArray[np.float64] = np.minimum(1, weights * rate)
+    return probs
+
+
+def uncertain_widths(probs: NDArray[np.float64]) -> NDArray[np.int64]:
+    """The probabilities as whole numbers, whose sums are exact in any order; 0 for a certain word."""
+    return np.ceil(probs * 2**30 * (probs < 1)).astype(np.int64)
 
 
 class Draw(NamedTuple):
@@ -252,14 +250,13 @@ def indices_in(touched: Tensor, ids: Tensor) -> Tensor:
     return tf.reshape(found, tf.shape(ids))
 
 
-# A window cut at the ends of lines, for `data.sentences`.
-#
-# The state is reset before each end-of-line is read. cuDNN cannot reset it in the middle of a row,
-# but it takes rows of unequal length. So each line becomes a row of its own.
-
-
 def cut_at_ends(inputs: Tensor, eos: int) -> Lines[Tensor]:
-    """`inputs` are [microbatches, T, B]."""
+    """A window cut at the ends of lines, for `data.sentences`.
+
+    The state is reset before each end-of-line is read. cuDNN cannot reset it in the middle of a row, but it
+    takes rows of unequal length. So each line becomes a row of its own.
+
+    `inputs` are [microbatches, T, B]."""
     parts, time, rows = tf.unstack(tf.shape(inputs, tf.int64))
     now = tf.range(time)[:, None]
     is_end = tf.equal(inputs, eos)

@@ -24,9 +24,6 @@ from lm.util.errors import UserError
 from lm.util.framework import exact_float32, tf
 from lm.util.tensors import Activations, Params, State, Tensor
 
-# Exact log-probabilities for the tokens of a text, read as segments side by side.
-
-
 SHORT_WINDOW, LONG_WINDOW = 16, 128
 HELD_TOKENS = 16384
 """The softmax runs once the network's outputs for this many are at hand."""
@@ -163,9 +160,6 @@ def _joined(spans: Sequence[Span]) -> NDArray[np.int64]:
     return np.concatenate([span.positions.ravel() for span in spans])
 
 
-# Evaluation: every token of a text is scored once, and the replicas share the work.
-
-
 Method = Callable[[Params, Ids, Segments, Sequence[Observer]], NDArray[np.floating]]
 
 
@@ -250,6 +244,8 @@ def text_to_evaluate(
 
 
 class Evaluator:
+    """Evaluation: every token of a text is scored once, and the replicas share the work."""
+
     def __init__(self, config: Config, spec: ModelSpec, eos: int, replicas: Replicas) -> None:
         self.config = config
         self.replicas = replicas

@@ -25,9 +25,6 @@ from lm.runs.exported import files_in
 from lm.util.console import say
 from lm.util.errors import UserError
 
-# Many strings are sought in a file at once, in time that is linear in their sizes plus the file's.
-
-
 WINDOW = 8
 CHUNK = 1 << 18
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -35,8 +32,10 @@ SLOTS_A_STRING = 256
 
 
 class Search:
-    """NumPy finds where a string's first bytes may stand, by a table of their hashes. From there, a match
-    is followed through prefixes of doubling length."""
+    """Many strings are sought in a file at once, in time that is linear in their sizes plus the file's.
+
+    NumPy finds where a string's first bytes may stand, by a table of their hashes. From there, a match is
+    followed through prefixes of doubling length."""
 
     def __init__(self, strings: Iterable[bytes]) -> None:
         self._strings = set(strings)

@@ -260,9 +260,6 @@ def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any
     return {name: getattr(module, name) for name in found}
 
 
-# The SavedModel: written with its signatures, and each of them checked as a server would call it.
-
-
 def write(source: Source, path: Path) -> None:
     module = tf.Module()
     module.weights = source.module.weights

@@ -84,9 +84,6 @@ class CheckpointEngine(Engine):
         return log_probs.numpy(), after.numpy()
 
 
-# A language model's checkpoint, in use.
-
-
 MIN_SHARED_FRACTION = 0.3
 """With fewer of the tokens in shared prefixes, whole windows are faster than a tree."""
 
@@ -217,9 +214,6 @@ class NextTokenEngine(CheckpointEngine):
             is_likeliest = (log_probs.argmax(1) == targets) & (targets != self.tokenizer.index[UNK])
             is_recited[rows] &= is_likeliest | (time < (lengths + 1) // 2)
         return sorted(numbers[is_recited].tolist())
-
-
-# A classifier's checkpoint, in use.
 
 
 CHECKED_LENGTHS = 8

@@ -149,9 +149,6 @@ def read_block_list(path: str | None, encoding: str) -> tuple[str, ...]:
     return lines
 
 
-# Tokens by their spelling, and by their probability.
-
-
 FEW = 12
 
 
@@ -235,10 +232,9 @@ class Context:
         return trail[-1]
 
 
-# Completion where each token is a word, perhaps with punctuation on it.
-
-
 class WholeWords:
+    """Completion where each token is a word, perhaps with punctuation on it."""
+
     def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
         self._tokenizer = tokenizer
         self._texts = [with_apostrophe(x, apostrophe) for x in tokenizer.tokens]
@@ -430,9 +426,6 @@ class Spelling:
                     offer(way, way.next_tokens(self._going_on))
         total = sum(way.prob * float(np.exp(way.node.log_probs[ids]).sum()) for way, ids in entries)
         return [Completion(word, min(1.0, x / total)) for word, x in found.most_common(k) if x]
-
-
-# From what has been typed to the likeliest words.
 
 
 CONTEXT = 1024

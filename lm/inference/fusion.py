@@ -19,9 +19,6 @@ from lm.inference.engines import CACHED_LOGITS, Engine, Node
 from lm.inference.rescore import RescoringWeights, to_the_models_case, unigram_nlls
 from lm.util.errors import UserError
 
-# A text's rescoring total, a word at a time, for many texts at once. Decoders search with this.
-
-
 NOTHING = RescoringWeights(0, 0, 0, 0)
 FOR_A_SEARCH = {
     "lm_weight": 0.35,
@@ -66,6 +63,8 @@ Request = tuple[History, str, bool]
 
 
 class WordByWord:
+    """A text's rescoring total, a word at a time, for many texts at once. Decoders search with this."""
+
     def __init__(
         self,
         engine: Engine,
@@ -139,10 +138,9 @@ class WordByWord:
                 oldest.output = None
 
 
-# A language model as pyctcdecode's beam search wants one.
-
-
 class PyctcdecodeScorer:
+    """A language model as pyctcdecode's beam search wants one."""
+
     order = sys.maxsize
     """The decoder takes histories for equal if their last `order` words are."""
 

@@ -16,9 +16,6 @@ from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
 from lm.util.errors import UserError
 
-# Input whose writer may wait for an answer: what has come is answered, and no more is waited for.
-
-
 T = TypeVar("T")
 MOST_ITEMS = 1 << 14
 MOST_CHARACTERS = 1 << 21
@@ -70,7 +67,9 @@ class _ReadAhead(Generic[T]):
 
 
 def as_they_come(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
-    """Batches of all that came while the last was in use: one line from a writer that waits, and thousands
+    """Input whose writer may wait for an answer: what has come is answered, and no more is waited for.
+
+    Batches of all that came while the last was in use: one line from a writer that waits, and thousands
     from a fast one. An error in reading is raised after the items before it."""
     ahead = _ReadAhead[T]()
     threading.Thread(target=ahead.fill, args=(items, length), daemon=True).start()

@@ -19,9 +19,6 @@ from lm.data.text.tokenizer import fold_case
 from lm.util.console import say, warn
 from lm.util.errors import UserError
 
-# A recogniser's n-best lists, as ESPnet, Kaldi or a script wrote them.
-
-
 KALDI_ACOUSTIC_SCALE = 0.1
 """Its recipes' usual one. Tuning the weight of the graph's score makes up for another."""
 KALDI_WORDS = ("words_text", "text")
@@ -204,16 +201,15 @@ def read_lists(
     return {key: _ranked(group) for key, group in groups.items()}
 
 
-# Hypotheses lie in one flat array, utterance after utterance, so that a long list pads no other.
-#
-# H is the number of hypotheses, and U of utterances.
-
-
 Values = NDArray[np.float64]
 """[H], or [H, ...]"""
 
 
 class Groups:
+    """Hypotheses lie in one flat array, utterance after utterance, so that a long list pads no other.
+
+    H is the number of hypotheses, and U of utterances."""
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self.starts: NDArray[np.int64] = np.cumsum(sizes) - sizes
         """[U] each utterance's first hypothesis."""

@@ -97,14 +97,13 @@ def to_the_models_case(
     )
 
 
-# An n-gram model's opinion of each hypothesis, through KenLM.
-
-
 UNKNOWN_FLOOR = -10.0
 """In log10. To a model without an <unk> entry KenLM gives -100, which would outweigh all else."""
 
 
 class Ngram:
+    """An n-gram model's score for each hypothesis, through KenLM."""
+
     def __init__(self, path: Path) -> None:
         if sys.version_info >= (3, 13) and not machine.installed("kenlm"):
             raise UserError(

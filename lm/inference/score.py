@@ -34,9 +34,6 @@ from lm.inference.inputs import Item
 from lm.storage import to_json
 from lm.util.errors import UserError
 
-# Lines of text to their tokens' log-probabilities, in a few bytes a token.
-
-
 BATCH_TOKENS = 100_000
 """Lines are read until they hold this many tokens, then batched by length and scored."""
 
@@ -68,6 +65,8 @@ class Tokenized(NamedTuple):
 
 
 class LineScorer:
+    """Lines of text to their tokens' log-probabilities, in a few bytes a token."""
+
     def __init__(self, engine: Engine) -> None:
         self.tokenizer = engine.tokenizer
         self.engine = engine
@@ -333,9 +332,6 @@ def as_table(results: Iterable[Result], tokenizer: Tokenizer) -> Iterator[str]:
         for row in word_rows(result.line, tokenizer):
             yield "\t".join([str(number), row, *cells]) + "\n"
             cells = [cell * (len(cell) <= LONGEST_REPEATED) for cell in cells]
-
-
-# What an evaluation reports, and the evaluation of an export, which needs no TensorFlow.
 
 
 def file_blocks(file: str | Path, config: Config, tokenizer: Tokenizer) -> Iterator[str]:

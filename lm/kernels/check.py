@@ -21,9 +21,6 @@ from lm.util.framework import exact_float32, tf
 from lm.util.setting import Slot, failure_in
 from lm.util.tensors import Activations, LayerState, Params, Tensor, f32
 
-# Compare a fast kernel with the equations that it stands in for: a cell's `step`, or a head's `log_probs`.
-
-
 TIME, ROWS, WIDTH, UNITS = 3, 4, 8, 16
 LARGE = 100.0
 """A second trial has a cell state of this size, which shows an equation that clips."""

@@ -150,11 +150,10 @@ class FusedLSTM:
         return y, (h, c)
 
 
-# A layer as two halves of the batch side by side, so that two cores need not meet at every step.
-
-
 @dataclass(frozen=True)
 class InHalves:
+    """A layer as two halves of the batch side by side, so that two cores need not meet at every step."""
+
     recurrence: Recurrence
     multiple: int
     """A batch is split only if each half is a multiple of this many rows."""

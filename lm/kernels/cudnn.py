@@ -52,9 +52,6 @@ def packing_for(cell: Cell) -> Packing | None:
     return Packing("lstm", _projected_lstm, "projection") if projects else Packing("lstm", _lstm)
 
 
-# A layer on a GPU. cuDNN has no XLA kernel, so this call stays outside XLA.
-
-
 ADVICE = (
     "Check that the driver and cuDNN suit this GPU and TensorFlow (the `cuda` extra installs a "
     "matching cuDNN)."
@@ -67,6 +64,8 @@ def precision(dtype: tf.DType) -> tf.DType:
 
 
 class Cudnn:
+    """A layer on a GPU. cuDNN has no XLA kernel, so this call stays outside XLA."""
+
     def __init__(self, packing: Packing, for_gradient: bool) -> None:
         self.packing = packing
         self.for_gradient = for_gradient

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lm.config import Config
-from lm.kernels import builds, check, cudnn
+from lm.kernels import check, cudnn, native
 from lm.kernels.check import check_normalised
 from lm.kernels.cpu import FusedLSTM, InHalves
 from lm.kernels.cudnn import packing_for
@@ -172,9 +172,9 @@ def _on_a_cpu(
     if dtype == tf.bfloat16 and not has_fast_bfloat16():
         notes.append(LACKS_BFLOAT16)
     if purpose == "train" and dtype != tf.float16 and config.use_cpp_kernels:
-        if variant := builds.built():
+        if variant := native.built():
             replicas = 1 if config.use_horovod else config.num_gpus or len(config.gpu_ids or [0])
-            library = Library(variant, builds.path_of(variant), cpu_threads() // replicas)
+            library = Library(variant, native.path_of(variant), cpu_threads() // replicas)
         else:
             notes.append("For faster training on a CPU, run `lstm-lm-kernels` once.")
 

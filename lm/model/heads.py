@@ -13,9 +13,6 @@ from lm.util.framework import tf
 from lm.util.setting import Fraction, Part, Slot
 from lm.util.tensors import Params, Tensor
 
-# How the output vocabulary is laid out, which both the batches and the model follow.
-
-
 SCOPE = "output/"
 """How the names of a head's weights begin."""
 
@@ -79,15 +76,14 @@ class Layout:
         return cluster.size + (0 if cluster.number else len(self.tail))
 
 
-# What a head is: the way from the network's outputs to the next token's probabilities.
-
-
 Negatives = tuple[Tensor, Tensor]
 """A sampled softmax's `[K]` ids, and their log inclusion probabilities."""
 
 
 class Head(Part):
-    """It has a `table`, with a vector for each word, and unless `model.output_bias` is off, a `bias`."""
+    """The way from the network's outputs to the next token's probabilities.
+
+    It has a `table`, with a vector for each word, and unless `model.output_bias` is off, a `bias`."""
 
     def layout(self, vocab_size: int, width: int) -> Layout:
         return Layout((Cluster(0, 0, vocab_size, width),))
@@ -160,12 +156,6 @@ class SampledSoftmax(FullSoftmax):
         return tf.reduce_logsumexp(tf.concat([own[:, None], others], 1), 1) - own
 
 
-# The adaptive softmax (Grave et al. 2017).
-#
-# One softmax chooses among the commonest words, the *shortlist*, and the *clusters* of rarer ones. A
-# token whose target is in a cluster pays for that cluster's own softmax as well.
-
-
 def _rising(cutoffs: tuple[int, ...]) -> tuple[int, ...]:
     if list(cutoffs) != sorted(set(cutoffs)):
         raise ValueError("cutoffs must rise")
@@ -173,6 +163,11 @@ def _rising(cutoffs: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class AdaptiveSoftmax(FullSoftmax):
+    """The adaptive softmax (Grave et al. 2017).
+
+    One softmax chooses among the commonest words, the *shortlist*, and the *clusters* of rarer ones. A
+    token whose target is in a cluster pays for that cluster's own softmax as well."""
+
     cutoffs: Annotated[tuple[PositiveInt, ...], AfterValidator(_rising)] = (4000, 20000, 100000)
     """Where the clusters after the shortlist begin"""
     cluster_shrink: Annotated[float, Field(ge=1)] = 2.0

@@ -77,9 +77,6 @@ class DropoutRates(Group):
     """Weight of the last layer's mean square change (AWD-LSTM's beta)"""
 
 
-# A model's layers and weights, worked out once from its settings.
-
-
 INPUT_TABLE, PROJECTION, SPELLING = "input/table", "projection/kernel", "output/spelling"
 
 

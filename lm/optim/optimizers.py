@@ -10,9 +10,6 @@ from lm.util.framework import tf
 from lm.util.setting import Part, Rate, Slot
 from lm.util.tensors import Scalar, Tensor
 
-# What an optimizer's rule is. Clipping, weight decay and the learning rate are applied around it.
-
-
 Moments = dict[str, Tensor]
 """What a rule remembers of one weight's gradients. Each has the weight's shape, and starts at zero."""
 
@@ -30,6 +27,8 @@ class Update(NamedTuple):
 
 
 class Rule(Part):
+    """An optimizer's update rule. Clipping, weight decay and the learning rate are applied around it."""
+
     default_weight_decay: ClassVar[float] = 0.0
 
     def moment_names(self, param: Param) -> list[str]:
@@ -132,15 +131,14 @@ class Adagrad(Rule):
         return u.gradient * tf.math.rsqrt(self.initial_accumulator + new["square"])
 
 
-# Muon (Jordan et al. 2024) for the recurrent layers' two large matrices, and Adam for the rest.
-
-
 ROLES = ("input_matrix", "recurrent_matrix")
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 
 
 class Muon(Adam):
+    """Muon (Jordan et al. 2024) for the recurrent layers' two large matrices, and Adam for the rest."""
+
     muon_scale: PositiveFloat = 0.2
     """Root mean square of a Muon update, in learning rates"""
 

@@ -18,10 +18,10 @@ from lm.util.errors import EXIT_PEER_LOST, UserError
 from lm.util.framework import tf
 from lm.util.tensors import Params
 
-# End a process that is stuck in a collective, where no exception can reach it.
-
 
 class Watchdog:
+    """End a process that is stuck in a collective, where no exception can reach it."""
+
     def __init__(self) -> None:
         self._last_beat = time.monotonic()
 
@@ -45,10 +45,6 @@ class Watchdog:
             yield
         finally:
             done.set()
-
-
-# The replica interface. As it stands it is one device; a backend overrides `run` and
-# the collectives.
 
 
 T = TypeVar("T")
@@ -76,6 +72,8 @@ class Sum(NamedTuple):
 
 
 class Replicas:
+    """The replica interface. As it stands it is one device; a backend overrides `run` and the collectives."""
+
     name = "one device"
     is_elastic = False
     """Whether the job goes on when ranks come and go."""

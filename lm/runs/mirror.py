@@ -1,4 +1,7 @@
-"""`mirror`: a second copy of a run folder, from which a run can go on."""
+"""`mirror`: a second copy of a run folder, kept up in the background, from which a run can go on.
+
+The copy is itself a run folder. Its mirror.json says whose, so that no run overwrites another's.
+"""
 
 import ftplib
 import io
@@ -24,13 +27,12 @@ from lm.storage import PARTIAL, atomic_file, atomic_folder, check_format
 from lm.util.console import say, warn
 from lm.util.errors import UserError
 
-# A run folder's files at an fsspec address. Names are relative to the folder.
-
-
 BLOCK = 1 << 22
 
 
 class Remote:
+    """A run folder's files at an fsspec address. Names are relative to the folder."""
+
     def __init__(self, url: str, beat: Callable[[], None]) -> None:
         """`beat` is called whenever a transfer gets on. Not every file system's `put_file` reports
         that, and it takes a path, which a newer checkpoint may replace during the copy."""
@@ -109,11 +111,6 @@ class Remote:
 
     def remove(self, name: str) -> None:
         self.filesystem.rm_file(f"{self.root}/{name}")
-
-
-# `mirror`: a second copy of a run folder, kept up in the background, from which a run can go on.
-#
-# The copy is itself a run folder. Its mirror.json says whose, so that no run overwrites another's.
 
 
 FORMAT = 1

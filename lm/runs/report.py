@@ -78,9 +78,7 @@ def chart(lines: dict[str, Series], log: bool = False) -> Chart | None:
     )
 
 
-# report.html: one self-contained page about a run. The templates escape all that is put into them.
-
-
+# The templates escape all that is put into them.
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent.parent),
     autoescape=True,

@@ -97,10 +97,8 @@ def started(config: Config, corpus: Corpus, validates: bool) -> Iterator[Replica
         raise OutOfMemory(error.cause, advice) from None
 
 
-# --benchmark: time training steps, and write nothing.
-
-
 def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[str, Any]:
+    """--benchmark: time training steps, and write nothing."""
     with started(config, corpus, validates=False) as replicas:
         learner = Learner(config, corpus, replicas)
         announce(learner, "benchmark")

@@ -36,9 +36,6 @@ class Options:
         return "train_eval" if self.validates else "train"
 
 
-# Stopping before the end: on a signal or at max_minutes, with all ranks at the same step.
-
-
 VOTE_SECONDS = 1.0
 REGROUP = "regroup"
 """No reason to end the run: ranks are to join or leave an elastic job."""
@@ -50,6 +47,8 @@ SIGNALS = [
 
 
 class Stopper:
+    """Stopping before the end: on a signal or at max_minutes, with all ranks at the same step."""
+
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else float("inf")
         self._signals: list[int] = []

@@ -28,12 +28,6 @@ from lm.training.state import size_in_a_step, trained_names
 from lm.util.console import note, say
 from lm.util.errors import UserError
 
-# What a run needs of a GPU's memory and of the disk, worked out from its sizes.
-#
-# The factors count the copies that a step holds at once. They are held to the allocator's peaks
-# on null GPUs: docs/clusters.md has the figures.
-
-
 FLOAT = 4
 SAVED, OTHER_CELLS_SAVED = 7, 11
 """Values that a layer keeps for its backward pass, for each unit and token. An LSTM's are in the
@@ -45,6 +39,11 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Footprint:
+    """What a run needs of a GPU's memory and of the disk, worked out from its sizes.
+
+    The factors count the copies that a step holds at once. They are held to the allocator's peaks on null
+    GPUs: docs/clusters.md has the figures."""
+
     config: Config
     spec: ModelSpec
     sharding: Sharding

@@ -1,12 +1,17 @@
 """What a job measures, says and records of itself."""
 
 import datetime
+import os
 import re
 import resource
+import shlex
+import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,10 +25,10 @@ from lm.runs.board import Board
 from lm.runs.folder import RunFolder
 from lm.training.learner import Learner
 from lm.training.state import size_in_a_step
+from lm.util import console
 from lm.util.console import note, say, warn
 from lm.util.framework import tf
-
-# Throughput, arithmetic rate, time spent waiting for data, and memory.
+from lm.util.urls import hidden
 
 
 def bytes_exchanged(learner: Learner, touched: int) -> int:
@@ -81,9 +86,6 @@ class Meter:
         }
         self._restart()
         return reading | devices.peak_memory(self.learner.replicas.devices)
-
-
-# What a job says of itself: at its start, and as it goes.
 
 
 def announce(learner: Learner, mode: str) -> None:
@@ -180,11 +182,10 @@ def progress_line(learner: Learner, step: int, status: str, speed: Mapping[str, 
     return "  ".join([*parts, f"{left} left"])
 
 
-# The chief's record of a run: metrics.jsonl, TensorBoard and profiler traces.
-
-
 class Recorder:
-    """Drops what lies past `step`, where the run now goes on from. Without a run it does nothing."""
+    """The chief's record of a run: metrics.jsonl, TensorBoard and profiler traces.
+
+    Drops what lies past `step`, where the run now goes on from. Without a run it does nothing."""
 
     def __init__(self, run: RunFolder | None, step: int, profile: range) -> None:
         self.run = run
@@ -222,3 +223,20 @@ class Recorder:
             except tf.errors.OpError as error:
                 warn(f"The profiler's trace could not be written: {error.message}")
         self._profiling = number in self.profile
+
+
+@contextmanager
+def keeping_logs(run: Path, config_file: Path | None) -> Iterator[None]:
+    """--enable_logs: keep the command, config file, git state and messages of each start."""
+    folder = run / "logs" / time.strftime("%Y-%m-%d_%H-%M-%S")
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {"command.txt": os.fsencode(shlex.join(map(hidden, sys.argv)) + "\n")}
+    if config_file:
+        files["config.py"] = config_file.read_bytes()
+    if shutil.which("git"):
+        commands = (["git", "rev-parse", "HEAD"], ["git", "diff", "HEAD", "--"])
+        files["git.txt"] = b"".join(subprocess.run(x, capture_output=True).stdout for x in commands)
+    for name, content in files.items():
+        (folder / name).write_bytes(os.fsencode(hidden(os.fsdecode(content))))
+    with console.copied_to(folder / "output.log"):
+        yield

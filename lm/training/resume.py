@@ -12,7 +12,7 @@ from lm.data.batches import Sharding
 from lm.data.corpus.store import Corpus
 from lm.kernels.check import part_fingerprints
 from lm.parallel.replicas import Replicas, on_each_device
-from lm.runs import logs, metrics
+from lm.runs import metrics
 from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model, weights_in
 from lm.runs.exported import model_folder
 from lm.runs.folder import RunFolder
@@ -21,17 +21,18 @@ from lm.tasks import choice, task_for
 from lm.tasks.choice import VALIDATED_WITH
 from lm.training.learner import Learner, global_batch_of
 from lm.training.options import Options
+from lm.training.reporting import keeping_logs
 from lm.training.schedule import Progress
 from lm.util.console import note, say, warn
 from lm.util.errors import UserError
 
-# What each process of an elastic job remembers when the ranks change.
-#
-# Any of them may be the next chief, on a host that has never seen the run folder.
-
 
 @dataclass
 class ElasticState:
+    """What each process of an elastic job remembers when the ranks change.
+
+    Any of them may be the next chief, on a host that has never seen the run folder."""
+
     checkpoint: Checkpoint | None = None
     best: Checkpoint | None = None
     records: list[metrics.Record] = field(default_factory=list)
@@ -53,10 +54,9 @@ class ElasticState:
         self.best = Checkpoint(progress, arrays) if progress else None
 
 
-# best.npz is only ever replaced by a better model, whatever became of the run in between.
-
-
 class Best:
+    """best.npz is only ever replaced by a better model, whatever became of the run in between."""
+
     def __init__(self, learner: Learner, checkpoints: Checkpoints, kept: ElasticState) -> None:
         self.learner = learner
         self.checkpoints = checkpoints
@@ -247,7 +247,7 @@ def resume(
         if not state.progress:
             run.tuning.unlink(missing_ok=True)  # Its format 1 goes by the number of the step.
         if options.enable_logs:
-            stack.enter_context(logs.kept(run.path, options.config_file))
+            stack.enter_context(keeping_logs(run.path, options.config_file))
         if mirror:
             stack.enter_context(mirror.copying(config.num_checkpoints, config.cluster.timeout / 2))
         stack.callback(run.checkpoints.wait_quietly)

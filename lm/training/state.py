@@ -18,6 +18,45 @@ from lm.util.errors import UserError
 from lm.util.framework import tf
 from lm.util.tensors import F, Params, Scalar, State, Tensor, compiled, f32, map_leaves, only
 
+
+class Counters(NamedTuple):
+    updates: Scalar
+    skipped: Scalar
+    skipped_in_a_row: Scalar
+    averaged: Scalar
+
+
+class Log(NamedTuple):
+    """For the next loss report."""
+
+    loss_sum: Scalar
+    steps: Scalar
+    grad_norm: Scalar
+
+
+class TrainState(NamedTuple):
+    params: Params
+    moments: dict[str, Moments]
+    """For each weight that is trained."""
+    average: Params
+    """Empty without averaging."""
+    lazy: "LazyUpdates | None"
+    """With a sampled softmax, if there is weight decay or averaging."""
+    carried: State
+    """The recurrent state of this replica's rows; each part is [microbatches, B, size]."""
+    scaler: "Scaler"
+    counters: Counters
+    log: Log
+
+
+class Controls(NamedTuple):
+    """What the host decides for a step."""
+
+    rate: Scalar
+    averaging: Scalar
+    """1 once averaged SGD has begun to average."""
+
+
 # Loss scaling for float16, on a few scalars that stay on the device.
 
 
@@ -54,8 +93,7 @@ def loss_scale_of(config: Config, scaler: Scaler) -> Scalar:
 def _log_max(config: Config, old: Scaler, gradients: Params) -> Scaler:
     """Model log2 of the largest gradient as normal, and keep its upper tail in range."""
     settings = config.loss_scale
-    beta1 = config.loss_scale.beta1
-    beta2 = config.loss_scale.beta2
+    beta1, beta2 = settings.beta1, settings.beta2
     largest = tf.reduce_max([tf.reduce_max(tf.abs(g)) for g in gradients.values()])
     x = tf.math.log(tf.maximum(largest, 1e-30)) / math.log(2)
     new = old._replace(
@@ -141,10 +179,10 @@ class SparseRows:
         state = map_leaves(
             lambda key: gather(values[key]) if key in self.keys else values[key], keys
         )
-        if not (state.lazy and (behind := self._trained)):
+        if not (state.lazy and (lagging := self._trained)):
             return state
         params, average = _caught_up(
-            behind, only(state.params, behind), only(state.average, behind), state.lazy
+            lagging, only(state.params, lagging), only(state.average, lagging), state.lazy
         )
         return state._replace(params=state.params | params, average=state.average | average)
 
@@ -173,7 +211,7 @@ def size_in_a_step(spec: ModelSpec, name: str, touched: int) -> int:
 
 @compiled
 def _caught_up(
-    described: Mapping[str, Param], params: Params, average: Params, lazy: LazyUpdates
+    specs: Mapping[str, Param], params: Params, average: Params, lazy: LazyUpdates
 ) -> tuple[Params, Params]:
     """The present `params` and `average` of the words that `lazy.last_update` belong to."""
     now, last_update = lazy
@@ -181,7 +219,7 @@ def _caught_up(
     added = decayed * now[2] - kept * last_update[:, 2]
     new_params, new_average = Params({}), Params({})
     for name, weight in params.items():
-        if described[name].is_matrix:
+        if specs[name].is_matrix:
             new_params[name] = weight * f32(decayed)[:, None]
             old_share = f32(kept)[:, None]
             new_share = f32(added)[:, None]
@@ -192,45 +230,7 @@ def _caught_up(
     return new_params, new_average
 
 
-# All that a training step changes, as one value.
-
-
-class Counters(NamedTuple):
-    updates: Scalar
-    skipped: Scalar
-    skipped_in_a_row: Scalar
-    averaged: Scalar
-
-
-class Log(NamedTuple):
-    """For the next loss report."""
-
-    loss_sum: Scalar
-    steps: Scalar
-    grad_norm: Scalar
-
-
-class TrainState(NamedTuple):
-    params: Params
-    moments: dict[str, Moments]
-    """For each weight that is trained."""
-    average: Params
-    """Empty without averaging."""
-    lazy: LazyUpdates | None
-    """With a sampled softmax, if there is weight decay or averaging."""
-    carried: State
-    """The recurrent state of this replica's rows; each part is [microbatches, B, size]."""
-    scaler: Scaler
-    counters: Counters
-    log: Log
-
-
-class Controls(NamedTuple):
-    """What the host decides for a step."""
-
-    rate: Scalar
-    averaging: Scalar
-    """1 once averaged SGD has begun to average."""
+# The first state, and the variables on a replica's device that hold it.
 
 
 def trained_names(config: Config, spec: ModelSpec) -> tuple[str, ...]:
@@ -256,29 +256,27 @@ def initial_state(
         params[name] = with_spare(value) if name in spec.sparse else value
     trained = trained_names(config, spec)
     averages = config.averaging.kind != "none"
-    rule = OPTIMIZER.of(config.optimizer)
+    optimizer = OPTIMIZER.of(config.optimizer)
     moments = {
         name: {
-            kind: tf.zeros_like(params[name]) for kind in rule.moment_names(spec.in_training[name])
+            kind: tf.zeros_like(params[name])
+            for kind in optimizer.moment_names(spec.in_training[name])
         }
         for name in trained
     }
-    falls_behind = spec.sparse and (averages or config.optimizer.decay)
+    is_lazy = spec.sparse and (averages or config.optimizer.decay)
     rows = [sharding.microbatches, sharding.microbatch_rows]
     return TrainState(
         params,
         moments,
         Params({name: params[name] for name in trained if averages}),
-        LazyUpdates.first(spec.layout.vocab_size) if falls_behind else None,
+        LazyUpdates.first(spec.layout.vocab_size) if is_lazy else None,
         tuple(tuple(tf.zeros([*rows, n]) for _, n in layer.state_sizes) for layer in spec.layers),
         initial_scaler(config),
         # From NumPy: TensorFlow shares its own scalars, and XLA cannot update a shared one in place.
         Counters(*(tf.constant(np.zeros((), np.int64)) for _ in Counters._fields)),
         Log(*(tf.constant(np.zeros(())) for _ in Log._fields)),
     )
-
-
-# One replica's `TrainState` as variables on its device, and as a checkpoint's arrays.
 
 
 Values = Mapping[str, Any]
@@ -297,10 +295,10 @@ def in_place(function: F) -> F:
             *map(tf.nest.flatten, (state, values, function(values, *arguments))), strict=True
         )
         results: list[Tensor | None] = []
-        for home, old, new in leaves:
-            if new is not old and isinstance(home, tf.Variable):
-                home.assign(new)
-            results.append(None if new is old or isinstance(home, tf.Variable) else new)
+        for variable, old, new in leaves:
+            if new is not old and isinstance(variable, tf.Variable):
+                variable.assign(new)
+            results.append(None if new is old or isinstance(variable, tf.Variable) else new)
         return results
 
     def call(state: TrainState, *arguments: Any) -> TrainState:

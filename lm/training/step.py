@@ -30,15 +30,109 @@ from lm.training.state import (
 from lm.util.framework import tf
 from lm.util.tensors import Params, Scalar, State, Tensor, compiled, f32, map_leaves, only, scan
 
-# The sum of a step's gradients over the replicas, a group at a time while the backward pass goes on.
-#
-# The groups are the head's weights, then each layer's from the top, and last the first layer's with
-# the input's. A tied table is the input's. To send the head's share of its gradient early would add to
-# the bytes, and leave nearly as many for the end.
+Totals = tuple[Scalar, Params]
+"""A loss, and its gradients."""
+MicrobatchAndState = tuple[Microbatch[Tensor], State]
+"""A microbatch, and the recurrent state that it starts from."""
+
+
+class TrainStep:
+    """From a state and a batch to the next state, alike for every backend."""
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        plan: Plan,
+        replicas: Replicas,
+        spelling: SpellingVectors | None,
+    ) -> None:
+        self.config = config
+        self.replicas = replicas
+        self.spelling = spelling
+        self.global_batch = task.pipeline.sharding.global_batch
+        self.trained = trained_names(config, task.spec)
+        self._differentiated = [name for name in self.trained if name != SPELLING]
+        self.objective = task.objective(plan, self._differentiated)
+        self.apply_update = compiled_update(config, task.spec, plan)
+
+    def __call__(self, state: TrainState, batch: Batch[Tensor], controls: Controls) -> TrainState:
+        (loss, gradients), carried = self.loss_and_grads(state, batch)
+        return self.apply_update(state, gradients, loss, controls)._replace(carried=carried)
+
+    def loss_and_grads(self, state: TrainState, batch: Batch[Tensor]) -> tuple[Totals, State]:
+        """The global batch's mean loss and the scaled loss's gradients, and the recurrent state of
+        this replica's rows at the window's end."""
+        # A variable's own read names no device, and a loop would take it by way of the first GPU.
+        params, carried = map_leaves(tf.identity, (state.params, state.carried))
+        params = self.spelling.folded(params, batch.touched) if self.spelling else params
+        count, *per_row, _ = batch.microbatches.targets.shape
+        targets = math.prod(per_row) * self.global_batch
+        weight = loss_scale_of(self.config, state.scaler) / targets
+
+        def one_microbatch(
+            rows: MicrobatchAndState, exchange: "Exchange | None" = None
+        ) -> tuple[Totals, State]:
+            microbatch, before = rows
+
+            def weighted(x: Tensor) -> Tensor:
+                return x if microbatch.row_weights is None else x * microbatch.row_weights
+
+            dropout = Dropout(
+                self.config.dropout,
+                batch.dropout_key,
+                microbatch.global_rows,
+                microbatch.row_weights,
+            )
+            result = self.objective(
+                params, microbatch, batch.sample, before, dropout, weighted(weight), exchange
+            )
+            return (tf.reduce_sum(weighted(result.losses)), result.gradients), result.state
+
+        def accumulate(totals: Totals, rows: MicrobatchAndState) -> tuple[Totals, State]:
+            more, after = one_microbatch(rows)
+            return map_leaves(lambda a, b: tf.ensure_shape(a + b, a.shape), totals, more), after
+
+        # All microbatches but the last run in a loop. The last one's backward pass starts the sums.
+        rows = (batch.microbatches, _valid_state(carried, batch.carries_state))
+        earlier_loss = tf.zeros([])
+        earlier = Params({})
+        states = []
+        if count > 1:
+            zeros = (earlier_loss, map_leaves(tf.zeros_like, only(params, self._differentiated)))
+            types = map_leaves(lambda x: x.dtype, carried)
+            firsts = map_leaves(lambda x: x[:-1], rows)
+            (earlier_loss, earlier), after = scan(accumulate, zeros, firsts, types)
+            states.append(after)
+        # The last waits for the loop, or the two would need their memory at the same time.
+        with tf.control_dependencies(list(earlier.values())):
+            last = map_leaves(lambda x: x[-1], rows)
+        exchange = Exchange(self.replicas, self.config.cluster.wire_dtype, self.trained, earlier)
+        (loss, gradients), after = one_microbatch(last, exchange)
+        states.append(map_leaves(lambda x: x[None], after))
+        if self.spelling and SPELLING in self.trained:
+            # A GPU adds these in no fixed order. After the sum, that would set the replicas apart.
+            d_table = exchange.total(self.spelling.table, gradients[self.spelling.table])
+            gradients[SPELLING] = self.spelling.gradient(d_table, batch.touched)
+        totals = exchange.finish((earlier_loss + loss) / targets, gradients)
+        return totals, map_leaves(lambda *pieces: tf.concat(pieces, 0), *states)
+
+
+@compiled
+def _valid_state(carried: State, carries_state: Scalar) -> State:
+    """Zero the state if it does not carry over, and in rows where it is not finite: those would
+    otherwise spoil every later step."""
+    sums = sum(tf.reduce_sum(x, -1, keepdims=True) for x in tf.nest.flatten(carried))
+    is_valid = tf.math.is_finite(sums) & (carries_state > 0)
+    return map_leaves(lambda x: tf.where(is_valid, x, 0.0), carried)
 
 
 class Exchange:
-    """One replica's, in one step."""
+    """The sum of a step's gradients over the replicas, a group at a time while the backward pass goes on.
+
+    The groups are the head's weights, then each layer's from the top, and last the first layer's with the
+    input's. A tied table is the input's. To send the head's share of its gradient early would add to the
+    bytes, and leave nearly as many for the end. Each replica has one for each step."""
 
     def __init__(
         self, replicas: Replicas, wire_dtype: str, trained: Collection[str], earlier: Params
@@ -93,128 +187,9 @@ class Exchange:
         return self._last
 
 
-# The training step: from a state and a batch to the next state, alike for every backend.
-
-
-Totals = tuple[Scalar, Params]
-"""A loss, and its gradients."""
-Rows = tuple[Microbatch[Tensor], State]
-"""A microbatch, and the recurrent state that it starts from."""
-
-
-class TrainStep:
-    def __init__(
-        self,
-        config: Config,
-        task: Task,
-        plan: Plan,
-        replicas: Replicas,
-        spelling: SpellingVectors | None,
-    ) -> None:
-        self.config = config
-        self.replicas = replicas
-        self.spelling = spelling
-        self.global_batch = task.pipeline.sharding.global_batch
-        self.trained = trained_names(config, task.spec)
-        self._in_the_pass = [name for name in self.trained if name != SPELLING]
-        self.objective = task.objective(plan, self._in_the_pass)
-        self.apply_update = compiled_update(config, task.spec, plan)
-
-    def __call__(self, state: TrainState, batch: Batch[Tensor], controls: Controls) -> TrainState:
-        (loss, gradients), carried = self.loss_and_grads(state, batch)
-        return self.apply_update(state, gradients, loss, controls)._replace(carried=carried)
-
-    def loss_and_grads(self, state: TrainState, batch: Batch[Tensor]) -> tuple[Totals, State]:
-        """The global batch's mean loss and the scaled loss's gradients, and the recurrent state of
-        this replica's rows at the window's end."""
-        # A variable's own read names no device, and a loop would take it by way of the first GPU.
-        params, carried = map_leaves(tf.identity, (state.params, state.carried))
-        params = self.spelling.folded(params, batch.touched) if self.spelling else params
-        count, *in_a_row, _ = batch.microbatches.targets.shape
-        targets = math.prod(in_a_row) * self.global_batch
-        weight = loss_scale_of(self.config, state.scaler) / targets
-
-        def one_microbatch(rows: Rows, exchange: Exchange | None = None) -> tuple[Totals, State]:
-            part, before = rows
-
-            def weighted(x: Tensor) -> Tensor:
-                return x if part.row_weights is None else x * part.row_weights
-
-            dropout = Dropout(
-                self.config.dropout, batch.dropout_key, part.global_rows, part.row_weights
-            )
-            done = self.objective(
-                params, part, batch.sample, before, dropout, weighted(weight), exchange
-            )
-            return (tf.reduce_sum(weighted(done.losses)), done.gradients), done.state
-
-        def accumulate(totals: Totals, rows: Rows) -> tuple[Totals, State]:
-            more, after = one_microbatch(rows)
-            return map_leaves(lambda a, b: tf.ensure_shape(a + b, a.shape), totals, more), after
-
-        # All microbatches but the last run in a loop. The last one's backward pass starts the sums.
-        rows = (batch.microbatches, _usable(carried, batch.carries_state))
-        earlier_loss = tf.zeros([])
-        earlier = Params({})
-        states = []
-        if count > 1:
-            zeros = (earlier_loss, map_leaves(tf.zeros_like, only(params, self._in_the_pass)))
-            types = map_leaves(lambda x: x.dtype, carried)
-            firsts = map_leaves(lambda x: x[:-1], rows)
-            (earlier_loss, earlier), after = scan(accumulate, zeros, firsts, types)
-            states.append(after)
-        with tf.control_dependencies(
-            list(earlier.values())
-        ):  # Or it would need memory beside them.
-            last = map_leaves(lambda x: x[-1], rows)
-        exchange = Exchange(self.replicas, self.config.cluster.wire_dtype, self.trained, earlier)
-        (loss, gradients), after = one_microbatch(last, exchange)
-        states.append(map_leaves(lambda x: x[None], after))
-        if self.spelling and SPELLING in self.trained:
-            # A GPU adds these in no fixed order. After the sum, that would set the replicas apart.
-            d_table = exchange.total(self.spelling.table, gradients[self.spelling.table])
-            gradients[SPELLING] = self.spelling.gradient(d_table, batch.touched)
-        totals = exchange.finish((earlier_loss + loss) / targets, gradients)
-        return totals, map_leaves(lambda *parts: tf.concat(parts, 0), *states)
-
-
-@compiled
-def _usable(carried: State, carries_state: Scalar) -> State:
-    """Zero the state if it does not carry over, and in rows where it is not finite: those would
-    otherwise spoil every later step."""
-    sums = sum(tf.reduce_sum(part, -1, keepdims=True) for part in tf.nest.flatten(carried))
-    usable = tf.math.is_finite(sums) & (carries_state > 0)
-    return map_leaves(lambda part: tf.where(usable, part, 0.0), carried)
-
-
 # From summed gradients to the next state: unscale, one finite check, clip, update, average.
 #
 # There is no branch: a step that overflowed gives back the weights that it was given.
-
-
-READS = {
-    "optimizer",
-    "averaging",
-    "max_grad_norm",
-    "dtype",
-    "loss_scaling",
-    "loss_scale",
-    "cluster",
-}
-
-
-def compiled_update(config: Config, spec: ModelSpec, plan: Plan) -> Callable[..., TrainState]:
-    """`apply_update`, compiled once for all runs of a process that differ in nothing that it reads."""
-    own = Config(**{name: getattr(config, name) for name in READS})
-    rule = type(OPTIMIZER.of(config.optimizer))
-    return _compiled(own, spec, plan.computed_once, rule.next_moments, rule.direction)
-
-
-@functools.lru_cache(16)
-def _compiled(
-    config: Config, spec: ModelSpec, computed_once: Any, *_code: object
-) -> Callable[..., TrainState]:
-    return in_place(functools.partial(apply_update, config, spec, computed_once))
 
 
 def apply_update(
@@ -242,7 +217,7 @@ def apply_update(
         return computed_once(tf.where(finite, new, old))
 
     clipped = Params({name: gradient * clip for name, gradient in gradients.items()})
-    new = _moved(config, spec, state, clipped, controls, if_finite)
+    new = _updated(config, spec, state, clipped, controls, if_finite)
     return new._replace(
         scaler=next_scaler(config, state.scaler, Params(gradients), finite),
         counters=_with_skip(new.counters, tf.cast(~finite, tf.int64)),
@@ -252,7 +227,7 @@ def apply_update(
     )
 
 
-def _moved(
+def _updated(
     config: Config,
     spec: ModelSpec,
     state: TrainState,
@@ -263,10 +238,10 @@ def _moved(
     """Each value that changes goes through `if_finite(new, old)`."""
     settings = config.optimizer
     updates = state.counters.updates + 1
-    rule = OPTIMIZER.of(settings)
+    optimizer = OPTIMIZER.of(settings)
     rates = {x: controls.rate * spec.rate_factor(x) for x in spec.in_training}
-    shrinks = {name: 1 - rate * settings.decay for name, rate in rates.items()}
-    kept, averaged = _averaging_share(config.averaging, state.counters.averaged, controls.averaging)
+    decays = {name: 1 - rate * settings.decay for name, rate in rates.items()}
+    ema_decay, averaged = _ema_decay(config.averaging, state.counters.averaged, controls.averaging)
     params = Params(dict(state.params))
     moments = {}
     average = Params({})
@@ -274,24 +249,22 @@ def _moved(
         param = spec.in_training[name]
         weight = state.params[name]
         old = state.moments[name]
-        rate = rates[name]
-        shrink = shrinks[name]
-        update = Update(
-            param, weight, with_larc(settings.larc, gradient, weight, rate), old, f32(updates)
-        )
-        moments[name] = map_leaves(if_finite, rule.next_moments(update), old)
-        change = rate * rule.direction(update, moments[name])
-        params[name] = if_finite((weight * shrink if param.is_matrix else weight) - change, weight)
+        gradient = with_larc(settings.larc, gradient, weight, rates[name])
+        update = Update(param, weight, gradient, old, f32(updates))
+        moments[name] = map_leaves(if_finite, optimizer.next_moments(update), old)
+        change = rates[name] * optimizer.direction(update, moments[name])
+        decayed = weight * decays[name] if param.is_matrix else weight
+        params[name] = if_finite(decayed - change, weight)
         if name in state.average:
-            mean = state.average[name]
-            average[name] = if_finite(kept * mean + (1 - kept) * params[name], mean)
+            ema = state.average[name]
+            average[name] = if_finite(ema_decay * ema + (1 - ema_decay) * params[name], ema)
     lazy = state.lazy
     counters = state.counters
     return state._replace(
         params=params,
         moments=moments,
         average=average,
-        lazy=lazy and lazy.advanced(shrinks[spec.sparse[0]], kept, if_finite),
+        lazy=lazy and lazy.advanced(decays[spec.sparse[0]], ema_decay, if_finite),
         counters=counters._replace(
             updates=if_finite(updates, counters.updates),
             averaged=if_finite(averaged, counters.averaged),
@@ -314,7 +287,7 @@ def with_larc(larc: Larc, gradient: Tensor, weight: Tensor, rate: Scalar) -> Ten
     return gradient * tf.maximum(trust, larc.min_update)
 
 
-def _averaging_share(settings: Averaging, count: Scalar, begun: Scalar) -> tuple[Scalar, Scalar]:
+def _ema_decay(settings: Averaging, count: Scalar, begun: Scalar) -> tuple[Scalar, Scalar]:
     """With `count` weights averaged so far: the old average's share in the next, and the new count."""
     if settings.kind == "moving":  # Short at first, so as to forget the first weights.
         return tf.minimum(settings.decay, f32(count + 1) / f32(count + 10)), count + 1
@@ -334,3 +307,28 @@ def _with_loss(log: Log, loss: Scalar) -> Log:
         loss_sum=log.loss_sum + tf.cast(tf.where(counted, loss, 0.0), tf.float64),
         steps=log.steps + tf.cast(counted, tf.float64),
     )
+
+
+UPDATE_SETTINGS = {
+    "optimizer",
+    "averaging",
+    "max_grad_norm",
+    "dtype",
+    "loss_scaling",
+    "loss_scale",
+    "cluster",
+}
+
+
+def compiled_update(config: Config, spec: ModelSpec, plan: Plan) -> Callable[..., TrainState]:
+    """`apply_update`, compiled once for all runs of a process that differ in nothing that it reads."""
+    own = Config(**{name: getattr(config, name) for name in UPDATE_SETTINGS})
+    optimizer = type(OPTIMIZER.of(config.optimizer))
+    return _compiled(own, spec, plan.computed_once, optimizer.next_moments, optimizer.direction)
+
+
+@functools.lru_cache(16)
+def _compiled(
+    config: Config, spec: ModelSpec, computed_once: Any, *_code: object
+) -> Callable[..., TrainState]:
+    return in_place(functools.partial(apply_update, config, spec, computed_once))

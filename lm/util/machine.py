@@ -12,9 +12,6 @@ from pathlib import Path
 
 from lm.util.errors import UserError
 
-# How many cores are this process's to use.
-
-
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 RANKS_HERE = ("HOROVOD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 

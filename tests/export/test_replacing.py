@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import lm
-from lm.export.formats import FORMATS
 from lm.export.source import Agreement
 from lm.export.swap import replacing
+from lm.export.writing import FORMATS
 from lm.runs.exported import WEIGHTS, ExportFolder
 
 KILLED_AT_EACH_CHANGE = """

@@ -8,7 +8,7 @@ import pytest
 
 from lm import Config
 from lm.cli import build_kernels
-from lm.kernels import builds, native
+from lm.kernels import native
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax
 from lm.kernels.softmax import Tokens
 from lm.model.heads import Cluster
@@ -139,7 +139,7 @@ def test_extreme_values(library, dtype):
         NativeSoftmax(library).full(WORDS, params, tokens._replace(targets=2 * tokens.targets))
 
 
-EMULATED_AMX = builds.Variant(
+EMULATED_AMX = native.Variant(
     "emulated_amx",
     frozenset(["avx512f"]),
     f"-mavx512f -mfma -DWITH_AMX -include '{Path(__file__).with_name('amx.h')}'",
@@ -147,12 +147,12 @@ EMULATED_AMX = builds.Variant(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", [*builds.VARIANTS, EMULATED_AMX], ids=lambda x: x.name)
+@pytest.mark.parametrize("variant", [*native.VARIANTS, EMULATED_AMX], ids=lambda x: x.name)
 def test_the_builds_for_other_cpus(variant, library, tmp_path):
     if variant == library.variant or not variant.needs <= cpu_instructions():
         pytest.skip("it is tested above, or this CPU cannot run it")
     other = Library(variant, tmp_path / "kernels.so", 2)
-    builds.compile_to(other.path, variant._replace(options=f"{variant.options} -Og"))
+    native.compile_to(other.path, variant._replace(options=f"{variant.options} -Og"))
     for dtype, tolerance in TOLERANCES.items():
         for results, sizes in CASES:
             assert max(errors(*results(other, dtype, *sizes))) < tolerance, sizes
@@ -163,7 +163,7 @@ def test_training_says_which_kernels_it_has(library, tiny, command, tmp_path, mo
     assert f"C++ for {library.variant.name}" in command(*flags).err
     off = command(*flags, "--use_cpp_kernels=false").err
     assert "compiled loop" in off and "lstm-lm-kernels" not in off
-    for module in ("lm.util.machine", "lm.kernels.builds"):
+    for module in ("lm.util.machine", "lm.kernels.native"):
         monkeypatch.setattr(f"{module}.cpu_instructions", frozenset)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     bare = command(*flags, "--dtype=mixed_bfloat16").err
@@ -177,4 +177,4 @@ def test_a_build_that_fails_leaves_nothing(compiler, cause, tmp_path, monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", compiler)
     assert build_kernels.main([]) == 2 and cause in capsys.readouterr().err
-    assert not builds.built()
+    assert not native.built()

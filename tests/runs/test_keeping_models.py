@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import lm
 from lm.evaluation.perplexity import Evaluator
-from lm.export.formats import FORMATS
+from lm.export.writing import FORMATS
 from lm.runs.folder import RunFolder
 from lm.training.learner import Learner
 from lm.util.framework import tf

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import lm
+from benchmarks import numpy_batches
 from benchmarks.stablehlo.export import export
 from lm.runs import metrics
 from tests.support import ROOT, config, execute
@@ -46,7 +47,7 @@ def test_jax_takes_tensorflows_steps(python, text_folder, command, tmp_path, mon
         lm.train(settings.model_copy(update={"logdir": str(ours)}))
         with monkeypatch.context() as patch:
             if name == "adaptive":  # No batch will have these shapes, so each takes the widest.
-                patch.setattr(padding, "size_for", lambda _: 200)
+                patch.setattr(numpy_batches, "size_for", lambda _: 200)
             export(str(theirs), settings)
         train = [python, "-m", "benchmarks.stablehlo.train", theirs]
         last = json.loads(execute(*train)[0].splitlines()[-1])

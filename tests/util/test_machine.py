@@ -12,7 +12,7 @@ import lm
 from lm import places
 from lm.data.corpus import sources
 from lm.data.corpus.prepare import prepare
-from lm.kernels import builds
+from lm.kernels import native
 from lm.parallel import slurm
 from lm.util import machine
 from tests.files import tarred
@@ -77,11 +77,11 @@ def test_slurm_may_lay_tasks_out_unevenly(monkeypatch):
 
 def test_kernels_of_another_system_or_that_do_not_load_are_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(places, "cache_folder", lambda: tmp_path)
-    (path := builds.path_of(builds.runnable()[0])).parent.mkdir()
+    (path := native.path_of(native.runnable()[0])).parent.mkdir()
     path.write_text("no library")
-    assert builds.built() is None
+    assert native.built() is None
     monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.17"))
-    assert builds.path_of(builds.runnable()[0]) != path
+    assert native.path_of(native.runnable()[0]) != path
 
 
 def test_both_packages_in_one_environment_are_refused(tmp_path, monkeypatch, command):

@@ -73,9 +73,6 @@ def tfrecord_examples(stream: IO[bytes], name: str) -> Iterator[tuple[str, dict[
         yield place, {k: _value(v) for k, v in sorted(example.features.feature.items())}
 
 
-# A file's content, without the compression around it.
-
-
 GZIP_START = b"\x1f\x8b\x08"
 
 

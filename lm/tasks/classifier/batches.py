@@ -25,11 +25,6 @@ from lm.tasks.classifier.pooling import framed
 from lm.util.framework import tf
 from lm.util.tensors import Tensor
 
-# Which texts a classifier reads at a step: some of like length, from the seed and the step alone.
-#
-# Each is padded at its end to a part of a window, or to whole windows. W is the number of windows.
-
-
 SORTED_BATCHES = 50
 """An epoch's texts are shuffled, and then sorted by length within so many batches at a time."""
 
@@ -44,6 +39,10 @@ def in_windows(texts: Sequence[Ids], windows: int, time: int) -> tuple[NDArray[A
 
 
 class BatchSampler:
+    """Which texts a classifier reads at a step: some of like length, from the seed and the step alone.
+
+    Each is padded at its end to a part of a window, or to whole windows. W is the number of windows."""
+
     def __init__(self, ends: NDArray[np.int64], rows: int, config: Config) -> None:
         self.config = config
         self.rows = rows
@@ -71,9 +70,6 @@ class BatchSampler:
         bptt = self.config.bptt
         time = next((x for x in (bptt // 4, bptt // 2) if x >= longest), bptt)
         return -(-longest // time), time
-
-
-# A classifier's batches: whole texts, each padded at its end. W is the number of windows.
 
 
 class StepSpec(NamedTuple):
