@@ -73,7 +73,7 @@ def speeds(changes, rounds=30, steps=4):
     def timer(settings):
         config = config_of(CONFIG, [*changes, *flags(settings)])
         learner = Learner(config, prepare(config), Replicas(["/CPU:0"]))
-        first = learner.first_of_each_shape(100)
+        first = learner.first_step_of_each_shape(100)
         inputs = learner.feed([*first, *range(rounds * steps)], lambda _: (0, False))
         for _ in first:
             learner.step(next(inputs))

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from lm.data.batches import Batch, Microbatch, Sample, Sharding
-from lm.data.pipeline import Windows, inclusion_probs, step_draws, uncertain_widths, uniform
+from lm.data.pipeline import Windows, inclusion_probs, integer_probs, step_draws, uniform
 from lm.tasks.classifier.batches import BatchSampler, in_windows
 from lm.tasks.classifier.pooling import framed
 from lm.util.tensors import Lines, round_up
@@ -46,18 +46,18 @@ def _murmur(x):
 
 class Sampler:
     def __init__(self, counts, size, power):
-        self._size, self._chances = size, inclusion_probs(counts, size, power)
-        self._ends, self._certain = np.cumsum(self._chances), np.flatnonzero(self._chances == 1)
+        self._size, self._probs = size, inclusion_probs(counts, size, power)
+        self._ends, self._certain = np.cumsum(self._probs), np.flatnonzero(self._probs == 1)
 
     def draw(self, u):
         words = np.searchsorted(self._ends, np.arange(self._size) + u)
-        return words, np.log(self._chances[words]).astype(np.float32)
+        return words, np.log(self._probs[words]).astype(np.float32)
 
     def draw_with(self, wanted, u, key):
-        wanted, free = wanted[self._chances[wanted] < 1], self._size - len(self._certain)
+        wanted, free = wanted[self._probs[wanted] < 1], self._size - len(self._certain)
         ranks = _murmur(np.uint32(key) + _murmur(wanted.astype(np.uint32)))
         wanted = wanted[np.argsort(ranks)[::-1][: free // 2]]
-        widths, count = uncertain_widths(self._chances), free - len(wanted)
+        widths, count = integer_probs(self._probs), free - len(wanted)
         widths[wanted] = 0
         apart = widths.sum() / count
         points = ((np.arange(count) + u) * apart).astype(np.int64)
@@ -67,7 +67,7 @@ class Sampler:
         return words, np.pad(log_q, (self._size - count, 0))
 
 
-def cut_at_ends(inputs, eos):
+def split_at_eos(inputs, eos):
     """`inputs` are [parts, T, B]."""
     parts, time, _ = inputs.shape
     begins = inputs == eos
@@ -117,7 +117,7 @@ class BatchBuilder:
         rows, weights = self.sharding.rows[replica], self.sharding.weights(replica)
         ids = np.ascontiguousarray(window[rows].swapaxes(1, 2))  # [parts, T + 1, B]
         inputs, targets = ids[:, :-1], ids[:, 1:]
-        lines = cut_at_ends(inputs, self.eos) if self.config.data.sentences else None
+        lines = split_at_eos(inputs, self.eos) if self.config.data.sentences else None
         part = Microbatch(inputs, targets, rows, lines=lines, row_weights=weights)
         if places is not None:
             return part._replace(targets=places[targets], touched_inputs=places[inputs])

@@ -25,12 +25,12 @@ from lm.util.machine import has_fast_bfloat16
 
 Settings = dict[str, Any]
 WIDTHS = (128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048)
-BYTES_A_TOKEN = 4
+BYTES_PER_TOKEN = 4
 """Assumed until there is a tokenizer."""
-FEWEST_TOKENS = 64
-FEWEST_STEPS = 2000
+MIN_TOKENS = 64
+MIN_STEPS = 2000
 """No batch is made larger to keep GPUs busy if that would leave fewer."""
-MOST_EPOCHS = 100
+MAX_EPOCHS = 100
 """Past these, more minutes gain nothing."""
 USUAL_EPOCHS = 20
 """A run without a budget is sized as if for so many."""
@@ -54,29 +54,31 @@ def two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-class Speed(NamedTuple):
+class NominalSpeed(NamedTuple):
     dtype: str
     flops: float
     """A second, on all replicas together."""
     overhead: float
     """Seconds a token, besides the matrix products."""
-    fewest_rows: int
+    min_rows: int
     """That keep all replicas busy."""
 
 
-def speed_of(hardware: Hardware) -> Speed:
+def speed_of(hardware: Hardware) -> NominalSpeed:
     replicas = hardware.replicas
     if capability := hardware.compute_capability:
         dtype = "mixed" if capability >= (7, 0) else "float32"
         flops = {7: 3e13, 8: 7e13, 9: 2e14, 12: 1e14}.get(capability[0], 4e12)
-        return Speed(dtype, flops * replicas, 5e-7 / replicas, devices.FEWEST_GPU_ROWS * replicas)
+        return NominalSpeed(
+            dtype, flops * replicas, 5e-7 / replicas, devices.MIN_GPU_ROWS * replicas
+        )
     scale = (hardware.cores / 2) ** 0.6
     if has_fast_bfloat16():
-        return Speed("mixed_bfloat16", 4.3e11 * scale, 4e-6 / scale, replicas)
-    return Speed("float32", 2.5e11 * scale, 4e-6 / scale, replicas)
+        return NominalSpeed("mixed_bfloat16", 4.3e11 * scale, 4e-6 / scale, replicas)
+    return NominalSpeed("float32", 2.5e11 * scale, 4e-6 / scale, replicas)
 
 
-# The rules. `read` is the number of tokens that training reads, and `tokens` that of the text.
+# The rules. `tokens_read` is the number of tokens that training reads, and `tokens` that of the text.
 
 
 def vocabulary_size(text_bytes: float, epochs: float) -> int:
@@ -85,9 +87,9 @@ def vocabulary_size(text_bytes: float, epochs: float) -> int:
     return on_grid(clamp(pieces, 384, 32_768))
 
 
-def can_train(width: int, read: float, tokens: float) -> bool:
+def can_train(width: int, tokens_read: float, tokens: float) -> bool:
     """A wider model needs more reading and more text. Time for over 40 epochs is better spent on width."""
-    is_read_enough = width <= 340 * (read / 8e6) ** 0.3 or read >= 40 * tokens
+    is_read_enough = width <= 340 * (tokens_read / 8e6) ** 0.3 or tokens_read >= 40 * tokens
     return is_read_enough and width <= 400 * (tokens / 40_000) ** 0.3
 
 
@@ -112,13 +114,13 @@ def layers_of(width: int) -> tuple[int, ...]:
     return (width,) * (1 if width <= 640 else 2 if width <= 1536 else 3)
 
 
-def window_for(read: float, epochs: float) -> int:
+def window_for(tokens_read: float, epochs: float) -> int:
     """A short run gains more from many rows than from a long context."""
-    return on_grid(clamp(16 * (read * clamp(epochs, 1, 20) / 8e6) ** 0.25, 16, 128))
+    return on_grid(clamp(16 * (tokens_read * clamp(epochs, 1, 20) / 8e6) ** 0.25, 16, 128))
 
 
-def tokens_a_step(read: float, tokens: float) -> float:
-    return min(1024 * max(1, read / 5e6) ** 0.4, tokens / 32)
+def tokens_per_step(tokens_read: float, tokens: float) -> float:
+    return min(1024 * max(1, tokens_read / 5e6) ** 0.4, tokens / 32)
 
 
 def dropout_for(parameters: float, tokens: float, epochs: float) -> float:
@@ -147,7 +149,7 @@ def fine_tuning_dropout(tokens: float, epochs: float) -> float:
     return dropout_for(8e4, tokens, epochs)
 
 
-def products(model: Settings, vocabulary: int) -> tuple[int, int]:
+def parameter_counts(model: Settings, vocabulary: int) -> tuple[int, int]:
     """An LSTM's weights, and those of them that a token meets in a matrix product."""
     embedding = model["model.embedding_size"]
     layers = model["model.layers"]
@@ -159,17 +161,17 @@ def products(model: Settings, vocabulary: int) -> tuple[int, int]:
     return inner + vocabulary * embedding, inner + classes * embedding
 
 
-class Outline(NamedTuple):
+class RunSize(NamedTuple):
     model: Settings
     rows: int
     window: int
-    read: float
-    in_reach: float
+    tokens_read: float
+    budget_tokens: float
     """The tokens that the budget would allow, if the text were worth reading so often."""
 
     @property
     def steps(self) -> float:
-        return max(1, self.read / self.rows / self.window)
+        return max(1, self.tokens_read / self.rows / self.window)
 
 
 class Recipe:
@@ -192,10 +194,10 @@ class Recipe:
     def _under_given(self, settings: Settings) -> Settings:
         return {name: self.given.get(name, value) for name, value in settings.items()}
 
-    def _batch(self, read: float, tokens: float) -> tuple[int, int]:
+    def _batch(self, tokens_read: float, tokens: float) -> tuple[int, int]:
         """Its rows and its window."""
         config = self.config
-        window = window_for(read, read / tokens)
+        window = window_for(tokens_read, tokens_read / tokens)
         if config.load_model:
             window = max(window, FINE_TUNING_WINDOW)
         window = self.given.get("bptt", min(window, int(tokens / 4)))
@@ -203,13 +205,13 @@ class Recipe:
             return config.global_batch_size, window
         if self.has_own_batch:
             return config.batch_size_per_gpu * config.iter_size * self.hardware.replicas, window
-        busy: float = self.speed.fewest_rows
+        busy: float = self.speed.min_rows
         if not config.max_steps:
-            busy = min(busy, read / window / FEWEST_STEPS)
-        rows = min(max(tokens_a_step(read, tokens) / window, busy), tokens / window / 4)
+            busy = min(busy, tokens_read / window / MIN_STEPS)
+        rows = min(max(tokens_per_step(tokens_read, tokens) / window, busy), tokens / window / 4)
         return 16 * round(rows / 16) if rows > 12 else max(1, int(rows)), window
 
-    def _outline(self, width: int, tokens: float, vocabulary: int) -> Outline:
+    def _run_size(self, width: int, tokens: float, vocabulary: int) -> RunSize:
         config = self.config
         speed = self.speed
         layers = self.given.get("model.layers", layers_of(width))
@@ -218,25 +220,29 @@ class Recipe:
         if config.num_epochs:
             limits.append(config.num_epochs * tokens)
         if config.max_steps:
-            read = float(config.max_steps)
+            tokens_read = float(config.max_steps)
             for _ in range(8):  # The batch and the tokens that are read depend on each other.
-                read = config.max_steps * math.prod(self._batch(read, tokens))
-            limits.append(read)
+                tokens_read = config.max_steps * math.prod(self._batch(tokens_read, tokens))
+            limits.append(tokens_read)
         if config.train_minutes:
-            seconds_a_token = 6 * products(model, vocabulary)[1] / speed.flops + speed.overhead
-            limits.append(0.9 * 60 * config.train_minutes / seconds_a_token)
-        in_reach = max(1, min(limits))
-        read = min(in_reach, MOST_EPOCHS * tokens) if self._only_minutes else in_reach
-        return Outline(model, *self._batch(read, tokens), read, in_reach)
+            seconds_per_token = (
+                6 * parameter_counts(model, vocabulary)[1] / speed.flops + speed.overhead
+            )
+            limits.append(0.9 * 60 * config.train_minutes / seconds_per_token)
+        budget_tokens = max(1, min(limits))
+        tokens_read = (
+            min(budget_tokens, MAX_EPOCHS * tokens) if self._only_minutes else budget_tokens
+        )
+        return RunSize(model, *self._batch(tokens_read, tokens), tokens_read, budget_tokens)
 
     @property
     def _only_minutes(self) -> bool:
         return self.has_budget and not (self.config.max_steps or self.config.num_epochs)
 
-    def _best_outline(self, tokens: float, vocabulary: int) -> Outline:
-        outlines = {width: self._outline(width, tokens, vocabulary) for width in WIDTHS}
-        fitting = [x for x in WIDTHS if can_train(x, outlines[x].read, tokens)]
-        return outlines[max(fitting, default=WIDTHS[0])]
+    def _best_run_size(self, tokens: float, vocabulary: int) -> RunSize:
+        run_sizes = {width: self._run_size(width, tokens, vocabulary) for width in WIDTHS}
+        fitting = [x for x in WIDTHS if can_train(x, run_sizes[x].tokens_read, tokens)]
+        return run_sizes[max(fitting, default=WIDTHS[0])]
 
     def for_preparing(self, has_tokenizer: bool) -> Settings:
         """The settings that need not wait for the text."""
@@ -253,16 +259,16 @@ class Recipe:
 
     def vocabulary(self, text_bytes: int) -> Settings:
         """For SentencePiece, once the text has been measured."""
-        tokens = max(FEWEST_TOKENS, text_bytes / BYTES_A_TOKEN)
-        epochs = self._best_outline(tokens, vocabulary_size(text_bytes, 1)).read / tokens
+        tokens = max(MIN_TOKENS, text_bytes / BYTES_PER_TOKEN)
+        epochs = self._best_run_size(tokens, vocabulary_size(text_bytes, 1)).tokens_read / tokens
         size = vocabulary_size(text_bytes, epochs)
         self._pieces = {"tokenizer.vocab_size": size, "tokenizer.hard_vocab_limit": False}
         self._pieces = self._not_given(self._pieces)
         return self._pieces
 
-    def _regularisation(self, outline: Outline, tokens: int, vocabulary: int) -> Settings:
-        epochs = outline.read / tokens
-        dropout = dropout_for(products(outline.model, vocabulary)[0], tokens, epochs)
+    def _regularisation(self, run_size: RunSize, tokens: int, vocabulary: int) -> Settings:
+        epochs = run_size.tokens_read / tokens
+        dropout = dropout_for(parameter_counts(run_size.model, vocabulary)[0], tokens, epochs)
         if self.config.load_model:
             dropout = fine_tuning_dropout(tokens, epochs)
         dropout = self.given.get("dropout.output", dropout)
@@ -271,17 +277,17 @@ class Recipe:
         # A lesser one gains less than its mask costs.
         return {name: x for name, x in rates.items() if x >= 0.03} | {"dropout.locked": False}
 
-    def _update(self, outline: Outline, tokens: int) -> Settings:
+    def _update(self, run_size: RunSize, tokens: int) -> Settings:
         """The rate ends high, as the average takes out its noise."""
-        steps = outline.steps
-        rate = rate_for(outline.model["model.layers"][-1], outline.rows * outline.window, steps)
+        steps = run_size.steps
+        rate = rate_for(run_size.model["model.layers"][-1], run_size.rows * run_size.window, steps)
         rate *= RATE_FACTORS.get(self.given.get("optimizer.kind", ""), 1)
         if self.config.load_model:
-            rate = fine_tuning_rate(rate, outline.read / tokens)
+            rate = fine_tuning_rate(rate, run_size.tokens_read / tokens)
         rate = self.given.get("optimizer.learning_rate", two_digits(rate))
         decay = 0.0  # It would wear away what load_model knows.
         if rate and not self.config.load_model:
-            decay = 1 / rate / decay_steps(tokens / outline.rows / outline.window, steps)
+            decay = 1 / rate / decay_steps(tokens / run_size.rows / run_size.window, steps)
         chosen = {
             "max_grad_norm": 0.5,
             "optimizer.kind": "adamw",
@@ -304,16 +310,16 @@ class Recipe:
         }
         return chosen | {f"schedule.{name}": value for name, value in patient.items()}
 
-    def _length(self, outline: Outline, tokens: int, validation_cost: float) -> Settings:
+    def _length(self, run_size: RunSize, tokens: int, validation_cost: float) -> Settings:
         """`validation_cost` is in training tokens. Validations take a fortieth of a budget at the most."""
         chosen: Settings = {"always_validate": True}
         if self.has_budget:
-            count = int(clamp(outline.read / validation_cost / 40, 1, 10))
+            count = int(clamp(run_size.tokens_read / validation_cost / 40, 1, 10))
             # A single one is the last step's, which every run has.
-            chosen["eval_steps"] = math.ceil(outline.steps / count * (1 if count > 1 else 10))
+            chosen["eval_steps"] = math.ceil(run_size.steps / count * (1 if count > 1 else 10))
             return chosen
-        epoch = tokens / outline.rows / outline.window
-        interval = max(min(epoch, 2000), 10 * validation_cost / outline.rows / outline.window, 10)
+        epoch = tokens / run_size.rows / run_size.window
+        interval = max(min(epoch, 2000), 10 * validation_cost / run_size.rows / run_size.window, 10)
         # A random offset can start an epoch on text just read, which looks like a plateau.
         return chosen | {
             "eval_steps": math.ceil(interval),
@@ -324,45 +330,47 @@ class Recipe:
     def completed(self, config: Config, corpus: Corpus) -> Config:
         """`config`, under which `corpus` was prepared, with all the rest."""
         tokens = min(int(corpus.counts.sum()), config.data.max_train_tokens or math.inf)
-        if tokens < FEWEST_TOKENS:
+        if tokens < MIN_TOKENS:
             raise UserError(
-                f"The training text has {tokens} tokens, and a model needs {FEWEST_TOKENS} at the very "
+                f"The training text has {tokens} tokens, and a model needs {MIN_TOKENS} at the very "
                 "least. Give more text."
             )
         tokens = int(tokens)
         vocabulary = len(corpus.counts)
-        outline = self._best_outline(tokens, vocabulary)
-        weights, met = products(outline.model, vocabulary)
+        run_size = self._best_run_size(tokens, vocabulary)
+        weights, multiplied = parameter_counts(run_size.model, vocabulary)
         valid = min(corpus.sizes["valid"].tokens, config.data.max_valid_tokens or math.inf)
-        chosen = outline.model | {"bptt": outline.window, "dtype": self.speed.dtype}
+        chosen = run_size.model | {"bptt": run_size.window, "dtype": self.speed.dtype}
         if not self.has_own_batch:
             chosen |= {
-                "global_batch_size": outline.rows,
-                "batch_size_per_gpu": min(outline.rows, 128),
+                "global_batch_size": run_size.rows,
+                "batch_size_per_gpu": min(run_size.rows, 128),
             }
-        chosen |= self._regularisation(outline, tokens, vocabulary) | self._update(outline, tokens)
-        chosen |= self._length(outline, tokens, valid * (1 + weights / met / 2) / 2)
+        chosen |= self._regularisation(run_size, tokens, vocabulary) | self._update(
+            run_size, tokens
+        )
+        chosen |= self._length(run_size, tokens, valid * (1 + weights / multiplied / 2) / 2)
         chosen = self._not_given(chosen) | self._pieces | {"derive": False}
         if not self.has_budget:
-            chosen["num_epochs"] = 10 * MOST_EPOCHS
-        elif self._only_minutes and outline.in_reach > MOST_EPOCHS * tokens / 2:
-            chosen |= {"num_epochs": MOST_EPOCHS, "train_minutes": config.train_minutes}
+            chosen["num_epochs"] = 10 * MAX_EPOCHS
+        elif self._only_minutes and run_size.budget_tokens > MAX_EPOCHS * tokens / 2:
+            chosen |= {"num_epochs": MAX_EPOCHS, "train_minutes": config.train_minutes}
         whole = override(config, chosen)
         config = override(config, {k: v for k, v in chosen.items() if not effects.lacks(k, whole)})
-        say(self._explained(config, outline, tokens, vocabulary))
+        say(self._explained(config, run_size, tokens, vocabulary))
         return config
 
-    def _explained(self, config: Config, outline: Outline, tokens: int, vocabulary: int) -> str:
+    def _explained(self, config: Config, run_size: RunSize, tokens: int, vocabulary: int) -> str:
         model = config.model
         hardware = self.hardware
         machine = f"CPU cores ({hardware.cores})"
         if hardware.compute_capability:
             machine = f"GPUs ({hardware.replicas}), for which the rules are extrapolated"
-        epochs = two_digits(outline.read / tokens)
-        budget = f"about {two_digits(outline.read):,.0f} tokens, or {epochs:g} epochs"
+        epochs = two_digits(run_size.tokens_read / tokens)
+        budget = f"about {two_digits(run_size.tokens_read):,.0f} tokens, or {epochs:g} epochs"
         if not self.has_budget:
             budget = f"none, so until validation stops gaining; sized for {budget}"
-        elif outline.read < outline.in_reach:
+        elif run_size.tokens_read < run_size.budget_tokens:
             budget += "; it ends early, as more would gain nothing on so little text"
         why_so_many = ", which grows with the text and shrinks with the epochs" * bool(self._pieces)
         why_so_wide = "sized by the tokens to read"
@@ -376,7 +384,7 @@ class Recipe:
             "Budget": budget,
             "Text": f"{tokens:,} tokens, in a vocabulary of {vocabulary:,}{why_so_many}",
             "Model": f"{shape}, {model.softmax} softmax: {why_so_wide}",
-            "Batch": f"{outline.rows} rows x {outline.window} tokens; a longer run bears more of both",
+            "Batch": f"{run_size.rows} rows x {run_size.window} tokens; a longer run bears more of both",
             "Dropout": f"{config.dropout.output:g}, by the epochs and the size of the text",
             "Rate": f"{config.optimizer.learning_rate:g}, {why_this_rate}",
         }

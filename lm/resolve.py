@@ -24,9 +24,9 @@ from lm.config.settings import FIELDS, SLOTS, flatten
 from lm.data.corpus.reuse import RULES
 from lm.data.corpus.store import GIVEN, Corpus
 from lm.data.text.tokenizer import Tokenizer, warn_if_unknown
-from lm.openseq2seq import config as old_config
-from lm.openseq2seq import processed as old_processed
-from lm.openseq2seq import run as old_run
+from lm.openseq2seq import config as os2s_config
+from lm.openseq2seq import processed as os2s_processed
+from lm.openseq2seq import run as os2s_run
 from lm.parallel import launch
 from lm.runs.exported import ExportFolder, ModelFolder, model_folder
 from lm.runs.folder import RunFolder
@@ -53,8 +53,8 @@ Texts = Mapping[str, Iterable[Any]]
 def _from_file(file: str | Path, changes: Changes, mode: str) -> tuple[Config, set[str]]:
     """The config, and the settings that the file gives."""
     path = files.find(file)
-    if old_config.is_old(path):
-        return old_config.read(path, changes, mode)
+    if os2s_config.is_openseq2seq(path):
+        return os2s_config.read(path, changes, mode)
     config = files.read(path)
     if override(config, changes).users_parts:
         sys.path.append(str(path.resolve().parent))
@@ -62,8 +62,8 @@ def _from_file(file: str | Path, changes: Changes, mode: str) -> tuple[Config, s
 
 
 def _model_folder(address: str, config: Config) -> ModelFolder:
-    if old_run.is_old(Path(address)):
-        return old_run.converted(Path(address), config)
+    if os2s_run.is_openseq2seq(Path(address)):
+        return os2s_run.converted(Path(address), config)
     return model_folder(address)
 
 
@@ -163,8 +163,11 @@ def _prepared(
     config: Config, tokenizer: Tokenizer | None, run: RunFolder | None, sizing: Sizing | None
 ) -> Corpus:
     reader = reader_for(config)
-    if old_processed.is_old(config.processed_data_folder) and reader.fields == old_processed.FIELDS:
-        return old_processed.converted(Path(str(config.processed_data_folder)))
+    if (
+        os2s_processed.is_openseq2seq(config.processed_data_folder)
+        and reader.fields == os2s_processed.FIELDS
+    ):
+        return os2s_processed.converted(Path(str(config.processed_data_folder)))
     from lm.data.corpus.prepare import prepare, stored_as
 
     with suppress(Damaged):
@@ -204,7 +207,7 @@ def _of_given_texts(
         homes = [
             Path(x) for x in (run.config.processed_data_folder, config.processed_data_folder) if x
         ]
-        found = (Corpus.if_whole(x) for home in homes for x in (home, home / homes[0].name))
+        found = (Corpus.if_intact(x) for home in homes for x in (home, home / homes[0].name))
         if not (whole := next(filter(None, found), None)):
             raise UserError(
                 f"The run was trained on text that lm.train was given, whose ids in {homes[0]} are "
@@ -309,7 +312,7 @@ def train(
         raise UserError(
             f"The password of the mirror {config.mirror} is not stored. Give --mirror again, or --mirror=None."
         )
-    if old_run.is_old(run.path):
+    if os2s_run.is_openseq2seq(run.path):
         raise UserError(
             f"{run.path} is an OpenSeq2Seq run, which is never changed. To go on from its weights, "
             f"give --load_model={run.path} and a new --logdir."
@@ -354,7 +357,7 @@ def opened(
         raise UserError(f"{run.path} holds {kind.noun}. {kind.other_uses}")
     if overruled := merge.overruled(run.config, given, in_file - changes.keys()):
         note(f"{', '.join(overruled)}: no effect from a config file, as the run's own are used.")
-    if old_run.is_old(Path(given.logdir or "")) and not config.export.folder:
+    if os2s_run.is_openseq2seq(Path(given.logdir or "")) and not config.export.folder:
         name = Path(str(given.logdir)).resolve().name
         config = override(config, {"export.folder": f"{name}-export"})
     config = override(config, {k: v for k, v in changes.items() if k in FIELDS or not file})

@@ -101,11 +101,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def sealed(content: dict[str, Any]) -> dict[str, Any]:
+def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"seal": digest(content)}
 
 
-def seal_holds(content: dict[str, Any]) -> bool:
+def checksum_matches(content: dict[str, Any]) -> bool:
     """What was stored without a seal is taken on trust."""
     rest = {key: value for key, value in content.items() if key != "seal"}
     return content.get("seal") in (None, digest(rest))

@@ -21,7 +21,7 @@ WORDS = ["and", "the", "said", "Alice", "Mock Turtle", "Queen", "went", "don 't"
 class Bigrams(Engine):
     def __init__(self, corpus, smoothing=1e-6):
         super().__init__(corpus.tokenizer, 1, resets_at_eos=False)
-        self.ends = corpus.tokenizer.ends_a_word
+        self.ends = corpus.tokenizer.ends_word
         ids, self.eos = corpus.ids("train").astype(int), corpus.tokenizer.eos
         counts = np.full([len(corpus.tokenizer)] * 2, smoothing)
         np.add.at(counts, (ids[:-1], ids[1:]), 1)

@@ -48,7 +48,7 @@ def train(bundle, minutes):
         return interval and progress.step % interval == 0
 
     end = time.monotonic() + 60 * minutes
-    last = progress.step >= total or progress.is_stale(config)
+    last = progress.step >= total or progress.stops_early(config)
     while not last:
         rate = learning_rate(config, progress.step, total, epoch, progress.rate_factor)
         (batch,) = bundle.builder.at(progress.step, [0])
@@ -58,8 +58,8 @@ def train(bundle, minutes):
         if due(config.print_loss_steps) or last:
             record("train", model.mean_loss(), learning_rate=rate)
         if due(config.eval_steps or epoch):
-            progress.react(validate(), config)
-            last |= progress.is_stale(config)
+            progress.on_validation(validate(), config)
+            last |= progress.stops_early(config)
         elif last:
             validate()
         if due(config.save_checkpoint_steps) or last:

@@ -21,7 +21,7 @@ import lm
 
 NAME, BEAM = "openai/whisper-tiny", 10
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
-LONGEST, TOKENS_A_SECOND = 30, 7
+MAX_SECONDS, TOKENS_A_SECOND = 30, 7
 
 
 @functools.cache
@@ -34,9 +34,9 @@ def recogniser():
 def hypotheses(audio):
     """Texts and their log-probabilities, the best first."""
     (processor, network), seconds = recogniser(), len(audio) / recordings.RATE
-    if seconds > LONGEST:
+    if seconds > MAX_SECONDS:
         sys.exit(
-            f"Whisper hears only {LONGEST} seconds at a time. Cut longer recordings at their pauses."
+            f"Whisper hears only {MAX_SECONDS} seconds at a time. Cut longer recordings at their pauses."
         )
     # Whisper's own `generate` would give the best one ten times. A length penalty would divide the scores.
     found = transformers.GenerationMixin.generate(

@@ -13,7 +13,7 @@ from lm.util.errors import EXIT_PEER_LOST, EXIT_USER_ERROR, PeerLost, UserError
 __all__ = ["main"]
 
 
-@console.on_its_own()
+@console.without_propagation()
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):

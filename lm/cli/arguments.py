@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, ValidationError
 
 from lm.config.effects import TRAINING
-from lm.config.overrides import may_be_a_parts, unknown_key
+from lm.config.overrides import may_belong_to_a_part, unknown_key
 from lm.config.settings import FIELDS
 from lm.openseq2seq.keys import TOP_LEVEL
 from lm.util.errors import UserError
@@ -111,7 +111,11 @@ def parse(argv: Sequence[str]) -> tuple[Flags, dict[str, str]]:
         pairs[key] = value
     changes = {key: value for key, value in pairs.items() if key not in FLAGS}
     for key in changes:
-        if key not in FIELDS and not may_be_a_parts(key) and key.partition("/")[0] not in TOP_LEVEL:
+        if (
+            key not in FIELDS
+            and not may_belong_to_a_part(key)
+            and key.partition("/")[0] not in TOP_LEVEL
+        ):
             raise UserError(unknown_key(key, also=FLAGS))
     try:
         return Flags.model_validate({k: v for k, v in pairs.items() if k not in changes}), changes

@@ -9,22 +9,24 @@ import tempfile
 from pathlib import Path
 
 from lm.kernels import native
-from lm.kernels.check import IN_16_BITS, Trial, difference_from_step
+from lm.kernels.check import IN_16_BITS, KernelCheck, difference_from_step
 from lm.kernels.native import Library, NativeLSTM
 from lm.model.cells import LSTM
 from lm.storage import explain
 from lm.util.console import say, warn
 from lm.util.errors import EXIT_USER_ERROR, UserError
-from lm.util.framework import cause_of, tf, use_up_notices
+from lm.util.framework import cause_of, silence_onednn, tf
 
 
 def _check(library: Library) -> None:
     name = library.variant.name
-    use_up_notices(tf.bfloat16)
+    silence_onednn(tf.bfloat16)
     for dtype in (tf.float32, tf.bfloat16):
         try:
             with tf.device("/CPU:0"):
-                difference = difference_from_step(NativeLSTM(library), LSTM(), Trial(dtype, True))
+                difference = difference_from_step(
+                    NativeLSTM(library), LSTM(), KernelCheck(dtype, True)
+                )
         except tf.errors.OpError as error:
             raise UserError(f"The {name} kernels do not run: {cause_of(error)}") from None
         if not difference < IN_16_BITS:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from lm.cli.arguments import last_of_each
 from lm.util.errors import EXIT_USER_ERROR, UserError
 
-ROWS_A_REPLICA, STEPS = 4, 10
+ROWS_PER_REPLICA, STEPS = 4, 10
 TOLERANCES = {"float32": 1e-3, "mixed": 1e-2, "mixed_bfloat16": 1e-2}
 NORM_SLACK = 5
 COMMAND = [sys.executable, "-c", "import sys, lm.cli; sys.exit(lm.cli.main())", "--benchmark"]
@@ -47,7 +47,7 @@ def _run(*flags: str) -> dict[str, Any]:
 def _numerics(flags: list[str], most: int) -> bool:
     """Against float32 on one CPU, which does not use cuDNN, at one global batch. The loss
     alone would hardly notice a wrong sum of gradients in so few steps, but their norm does."""
-    rows = ROWS_A_REPLICA * most
+    rows = ROWS_PER_REPLICA * most
 
     def outcome(replicas: int, dtype: str, *more: str) -> NDArray[np.float64]:
         batch = [f"--num_gpus={replicas}", f"--batch_size_per_gpu={rows // replicas}", "--bptt=16"]

@@ -16,7 +16,7 @@ from lm.config.roles import READING, Names
 from lm.config.settings import FIELDS
 from lm.inference import inputs
 from lm.inference.complete import read_block_list
-from lm.openseq2seq import run as old_run
+from lm.openseq2seq import run as os2s_run
 from lm.storage import to_json
 from lm.trained.base import OpenModel
 from lm.trained.language_model import LanguageModel
@@ -183,7 +183,7 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
     if flags.mode in USES and not (flags.plan or flags.benchmark or flags.print_config):
         model = resolve.opened(flags.config_file, changes, flags.mode, flags.trust_code)
         given = list(changes)
-        if old_run.is_old(
+        if os2s_run.is_openseq2seq(
             Path(changes.get("logdir", model.folder.path))
         ):  # Its vocabulary is there.
             given = [name for name in given if name != "processed_data_folder"]

@@ -15,7 +15,7 @@ from lm.runs import exported, folder
 from lm.storage import atomic_file
 from lm.util.errors import UserError
 
-IDS_AT_ONCE = 1 << 20
+IDS_PER_CHUNK = 1 << 20
 
 
 def _is_a_models(path: Path) -> bool:
@@ -68,7 +68,7 @@ def write_training_text(corpus: Corpus, path: Path) -> None:
     start = 0
     with atomic_file(path) as out:
         while start < len(ids):
-            some = ids[start : start + IDS_AT_ONCE]
+            some = ids[start : start + IDS_PER_CHUNK]
             ends = np.flatnonzero(some == tokenizer.eos)
             some = some[: ends[-1] + 1] if len(ends) else some
             is_cut = not len(ends) and tokenizer.kind != "char"

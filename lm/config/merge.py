@@ -6,7 +6,7 @@ from typing import Any
 from lm.config.effects import is_of_task
 from lm.config.overrides import override
 from lm.config.roles import EXPORTED, FOR_USE, LENGTHS, TRAINED, Names
-from lm.config.settings import FORMER_SPLITS, Config, flatten
+from lm.config.settings import LEGACY_SPLITS, Config, flatten
 from lm.model.cells import CELL
 
 Changes = Mapping[str, Any]
@@ -45,7 +45,7 @@ def inherited(source: Config) -> dict[str, Any]:
 
 def with_splits_of(stored: Config, config: Config) -> Config:
     """A resumed run keeps the way in which its splits were made, unless the config names another."""
-    unset = FORMER_SPLITS.keys() - config.data.model_fields_set
+    unset = LEGACY_SPLITS.keys() - config.data.model_fields_set
     return override(config, {f"data.{name}": getattr(stored.data, name) for name in unset})
 
 

@@ -16,14 +16,14 @@ from lm.config.roles import ADDRESSES, EXCLUSIVE, Names
 from lm.config.settings import FIELDS, SLOTS, Config
 from lm.util.errors import UserError
 from lm.util.setting import GroupWithParts, Slot
-from lm.util.urls import hidden
+from lm.util.urls import redact
 
 
 def defaults(names: Names) -> dict[str, Any]:
     return {name: field.default for name, field in FIELDS.items() if name in names}
 
 
-def may_be_a_parts(key: str) -> bool:
+def may_belong_to_a_part(key: str) -> bool:
     """A user's part has settings that we do not know."""
     return key.count(".") == 1 and any(key.startswith(f"{x.group}.") for x in SLOTS.values())
 
@@ -107,7 +107,7 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
         if name in changes and changes[name] != operator.attrgetter(name)(config):
             settings[slot.group] = _without_the_part(getattr(config, slot.group), slot)
     for key, value in changes.items():
-        if key not in FIELDS and not may_be_a_parts(key):
+        if key not in FIELDS and not may_belong_to_a_part(key):
             raise UserError(unknown_key(key))
         if key in FIELDS and isinstance(value, str):
             value = _from_text(value, key, FIELDS[key])
@@ -146,7 +146,7 @@ def with_users_parts(config: Config, groups: Collection[str]) -> Config:
     return override(config, changes) if changes else config
 
 
-def without_secrets(config: Config, mask: Callable[[str], str] = hidden) -> Config:
+def without_secrets(config: Config, mask: Callable[[str], str] = redact) -> Config:
     """For all that is stored or shown: its addresses lose their passwords and signatures."""
     values = ADDRESSES.of(config)
     changes: dict[str, Any] = {}

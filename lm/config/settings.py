@@ -35,13 +35,13 @@ from lm.util.setting import (
 
 MAX_SOURCES = 1000
 MAX_LOSS_SCALE = 2.0**24
-MOST_SUGGESTIONS = 100
-FORMER_SPLITS = {"hold_out": "end", "max_overlap": 1.0}
+MAX_SUGGESTIONS = 100
+LEGACY_SPLITS = {"hold_out": "end", "max_overlap": 1.0}
 """How a run of format 1 or 2 got its splits, and gets them again."""
 Name = Annotated[str, Field(min_length=1), BeforeValidator(str)]
 VocabularySize = Annotated[int, Field(ge=3, le=MAX_VOCABULARY)]
 Scale = Annotated[float, Field(gt=0, le=MAX_LOSS_SCALE)]
-Suggestions = Annotated[int, Field(ge=1, le=MOST_SUGGESTIONS)]
+Suggestions = Annotated[int, Field(ge=1, le=MAX_SUGGESTIONS)]
 Location = Annotated[
     str,
     Field(min_length=1),

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.data.text.tokenizer import Ids
-from lm.util.framework import tf, use_up_notices
+from lm.util.framework import silence_onednn, tf
 from lm.util.tensors import Array, Lines, Tensor, map_leaves, traced
 
 # What one replica reads in one step.
@@ -94,7 +94,7 @@ class Sharding:
         return Sharding(size, replicas, microbatches, -(-size // (replicas * microbatches)))
 
     @cached_property
-    def _places(self) -> NDArray[np.int64]:
+    def _slots(self) -> NDArray[np.int64]:
         return np.arange(self.replicas * self.microbatches * self.microbatch_rows).reshape(
             self.replicas, self.microbatches, -1
         )
@@ -102,23 +102,23 @@ class Sharding:
     @cached_property
     def rows(self) -> NDArray[np.int64]:
         """`[replicas, microbatches, microbatch_rows]` numbers in the global batch."""
-        return self._places % self.global_batch
+        return self._slots % self.global_batch
 
     @property
-    def spare(self) -> int:
-        return self._places.size - self.global_batch
+    def padding(self) -> int:
+        return self._slots.size - self.global_batch
 
     def weights(self, replica: int) -> NDArray[np.float32] | None:
         """`Microbatch.row_weights`, for all of this replica's microbatches."""
         return (
-            np.asarray(self._places[replica] < self.global_batch, np.float32)
-            if self.spare
+            np.asarray(self._slots[replica] < self.global_batch, np.float32)
+            if self.padding
             else None
         )
 
     def __str__(self) -> str:
-        spare = f", and {self.spare} in all are spare" if self.spare else ""
-        return f"each replica takes {self.microbatches} x {self.microbatch_rows} rows{spare}"
+        padding = f", and {self.padding} in all are spare" if self.padding else ""
+        return f"each replica takes {self.microbatches} x {self.microbatch_rows} rows{padding}"
 
 
 class Packed(NamedTuple):
@@ -196,7 +196,7 @@ HOST = "/CPU:0"
 """A dataset that is made under a GPU's scope is copied there, which TensorFlow cannot do."""
 TABLE_STEPS, TABLE_NUMBERS = 4096, 1 << 21
 """The most in one table. A longer run is a chain of datasets."""
-STEPS_A_COPY = 8
+STEPS_PER_COPY = 8
 THREADS = 2
 """Each builds whole steps."""
 ALIGNMENT = 64
@@ -216,7 +216,7 @@ class HostBatch(Protocol):
 class Pipeline(ABC, Generic[Spec]):
     sharding: Sharding
     steps_per_epoch: int
-    tokens_a_row: float
+    tokens_per_row: float
     """In a usual step."""
 
     @abstractmethod
@@ -254,7 +254,7 @@ class Pipeline(ABC, Generic[Spec]):
 
 
 class Chunk(NamedTuple):
-    """Up to `STEPS_A_COPY` steps, in the host's memory."""
+    """Up to `STEPS_PER_COPY` steps, in the host's memory."""
 
     shapes: list[Any]
     touched: list[int]
@@ -291,8 +291,8 @@ class Loader:
         """And each step's shape."""
         pipeline = self.pipeline
         rows = [(pipeline.step_spec(x), controls_at(x), pipeline.shape_at(x)) for x in steps]
-        orders, controls, shapes = zip(*rows, strict=True)
-        table = type(orders[0])(*map(np.array, zip(*orders, strict=True)))
+        step_specs, controls, shapes = zip(*rows, strict=True)
+        table = type(step_specs[0])(*map(np.array, zip(*step_specs, strict=True)))
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False  # Slow, for no gain.
@@ -301,11 +301,11 @@ class Loader:
         options.threading.max_intra_op_parallelism = 1
         with tf.device(HOST):
             dataset = tf.data.Dataset.from_tensor_slices((table, np.array(controls, np.float32)))
-            dataset = dataset.map(self._map, THREADS).padded_batch(STEPS_A_COPY).prefetch(1)
+            dataset = dataset.map(self._map, THREADS).padded_batch(STEPS_PER_COPY).prefetch(1)
             return dataset.with_options(options), list(shapes)
 
     def chunks(self, steps: Sequence[int], controls_at: ControlsAt) -> Iterator[Chunk]:
-        use_up_notices(tf.int64)
+        silence_onednn(tf.int64)
         size = max(1, min(TABLE_STEPS, TABLE_NUMBERS // self.pipeline.sharding.global_batch))
         for first in range(0, len(steps), size):
             dataset, shapes = self.dataset(steps[first : first + size], controls_at)
@@ -313,13 +313,13 @@ class Loader:
                 iterator = iter(dataset)
             try:
                 for number, (touched, packed) in enumerate(iterator):
-                    own = shapes[number * STEPS_A_COPY : (number + 1) * STEPS_A_COPY]
+                    own = shapes[number * STEPS_PER_COPY : (number + 1) * STEPS_PER_COPY]
                     yield Chunk(own, touched.numpy().tolist(), packed)
             finally:
-                del iterator, dataset  # They must end while the corpus is mapped: see `Mapped`.
+                del iterator, dataset  # They must end while the corpus is mapped: see `MappedIds`.
 
 
-class Mapped:
+class MappedIds:
     """A memory-mapped corpus that TensorFlow's ops read where it lies.
 
     The ids lie in a variable, because each iterator copies the constants that it uses."""

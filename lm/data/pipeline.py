@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.data.batches import HOST, Batch, Mapped, Microbatch, Pipeline, Sample, Sharding
+from lm.data.batches import HOST, Batch, MappedIds, Microbatch, Pipeline, Sample, Sharding
 from lm.data.text.tokenizer import Ids
 from lm.model.heads import HEAD, Layout, SampledSoftmax
 from lm.util.errors import UserError
 from lm.util.framework import tf
-from lm.util.tensors import Lines, Scalar, Tensor, round_up, scrambled
+from lm.util.tensors import Lines, Scalar, Tensor, keyed_hash, round_up
 
 EPOCH_DRAWS, STEP_DRAWS = 1, 2
 
@@ -125,7 +125,7 @@ def inclusion_probs(counts: NDArray[np.int64], size: int, power: float) -> NDArr
     return probs
 
 
-def uncertain_widths(probs: NDArray[np.float64]) -> NDArray[np.int64]:
+def integer_probs(probs: NDArray[np.float64]) -> NDArray[np.int64]:
     """The probabilities as whole numbers, whose sums are exact in any order; 0 for a certain word."""
     return np.ceil(probs * 2**30 * (probs < 1)).astype(np.int64)
 
@@ -147,7 +147,7 @@ class Sampler:
         self._ends = tf.constant(np.append(ends, np.full(1 << self._halvings, np.inf)))
         self._log_q = tf.constant(np.log(probs).astype(np.float32))
         self._certain = np.flatnonzero(probs == 1)
-        widths = uncertain_widths(probs)
+        widths = integer_probs(probs)
         self._widths, self._width_ends = tf.constant(widths), tf.constant(np.cumsum(widths))
 
     def draw(self, u: Scalar) -> Draw:
@@ -167,7 +167,7 @@ class Sampler:
         free = self._size - len(self._certain)
         wanted = tf.gather(ids, tf.where(tf.gather(self._widths, ids))[:, 0])
         most = tf.minimum(tf.size(wanted), free // 2)
-        chosen = tf.math.top_k(tf.cast(scrambled(key, wanted), tf.int64), most, sorted=False)
+        chosen = tf.math.top_k(tf.cast(keyed_hash(key, wanted), tf.int64), most, sorted=False)
         wanted = -tf.math.top_k(-tf.gather(wanted, chosen.indices), most).values
 
         # Pick as if the wanted words were cut out of the line, and then step over the cuts.
@@ -250,7 +250,7 @@ def indices_in(touched: Tensor, ids: Tensor) -> Tensor:
     return tf.reshape(found, tf.shape(ids))
 
 
-def cut_at_ends(inputs: Tensor, eos: int) -> Lines[Tensor]:
+def split_at_eos(inputs: Tensor, eos: int) -> Lines[Tensor]:
     """A window cut at the ends of lines, for `data.sentences`.
 
     The state is reset before each end-of-line is read. cuDNN cannot reset it in the middle of a row, but it
@@ -267,8 +267,8 @@ def cut_at_ends(inputs: Tensor, eos: int) -> Lines[Tensor]:
     # Read row by row, each token's line is the one that began last.
     by_row = tf.transpose(begins, [0, 2, 1])
     latest = tf.reshape(tf.cumsum(tf.reshape(by_row, [-1])) - 1, [parts, rows, time])
-    part, row, first = tf.unstack(tf.where(by_row), 3, axis=1)
-    facts = tf.stack([first, tf.gather_nd(numbers, tf.stack([part, first, row], 1))], 1)
+    microbatch, row, first = tf.unstack(tf.where(by_row), 3, axis=1)
+    facts = tf.stack([first, tf.gather_nd(numbers, tf.stack([microbatch, first, row], 1))], 1)
     first, numbers = tf.unstack(tf.gather(facts, tf.transpose(latest, [0, 2, 1])), 2, axis=3)
 
     # At least one spare line of one token. TensorFlow decides at its first call whether cuDNN
@@ -335,8 +335,8 @@ class Ring:
     """The training ids, whose first follows their last."""
 
     def __init__(self, ids: Ids) -> None:
-        self._ids = Mapped(ids)
-        self._blocks = Mapped(ids[: len(ids) - len(ids) % BLOCK].reshape(-1, BLOCK))
+        self._ids = MappedIds(ids)
+        self._blocks = MappedIds(ids[: len(ids) - len(ids) % BLOCK].reshape(-1, BLOCK))
 
     def read(self, starts: Tensor, length: Scalar) -> Blocks:
         """The windows at `starts`, of any shape, in uint32."""
@@ -370,7 +370,7 @@ class WindowPipeline(Pipeline[StepSpec]):
         self.sharding = Sharding.of(config, replicas)
         self.windows = Windows(len(ids), self.sharding.global_batch, config)
         self.steps_per_epoch = self.windows.steps_per_epoch
-        self.tokens_a_row = float(config.bptt)
+        self.tokens_per_row = float(config.bptt)
         self._ring = Ring(ids[: self.windows.tokens])
         if layout.num_sampled:
             self._head = cast(SampledSoftmax, HEAD.of(config.model))
@@ -437,7 +437,7 @@ class WindowPipeline(Pipeline[StepSpec]):
         targets = tf.reshape(ids[:, 1:], [self.sharding.microbatches, -1])
         clusters = enumerate(self.layout.tail)
         members = tuple(cluster_members(each.holds(targets), sizes[i]) for i, each in clusters)
-        return members, cut_at_ends(ids[:, :-1], self.eos) if self.config.data.sentences else None
+        return members, split_at_eos(ids[:, :-1], self.eos) if self.config.data.sentences else None
 
     def expanded(self, batch: HostWindows, replica: int, shape: int) -> Batch[Tensor]:
         rows = self.sharding.rows[replica]
@@ -446,7 +446,7 @@ class WindowPipeline(Pipeline[StepSpec]):
             batch.blocks.windows(shape + 1), [len(rows), shape + 1, rows.shape[1]]
         )
         inputs = ids[:, :-1]
-        part = Microbatch(
+        microbatch = Microbatch(
             inputs,
             ids[:, 1:],
             tf.constant(rows),
@@ -455,14 +455,16 @@ class WindowPipeline(Pipeline[StepSpec]):
         )
         if batch.lines:
             shapes = inputs.shape, [*inputs.shape, 2], [len(rows), None]
-            part = part._replace(lines=Lines(*map(tf.ensure_shape, batch.lines, shapes)))
+            microbatch = microbatch._replace(
+                lines=Lines(*map(tf.ensure_shape, batch.lines, shapes))
+            )
         if sample := batch.sample:
             places = indices_in(sample.touched, ids)
             size = [self.layout.num_sampled]
-            part = part._replace(targets=places[:, 1:], touched_inputs=places[:, :-1])
+            microbatch = microbatch._replace(targets=places[:, 1:], touched_inputs=places[:, :-1])
             negatives = indices_in(sample.touched, tf.ensure_shape(sample.negatives, size))
             sample = Sample(sample.touched, negatives, tf.ensure_shape(sample.log_q, size))
-        return Batch(part, batch.dropout_key, batch.carries_state, sample)
+        return Batch(microbatch, batch.dropout_key, batch.carries_state, sample)
 
     @functools.cached_property
     def _buckets(self) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import Ids
-from lm.evaluation.perplexity import Window
+from lm.evaluation.perplexity import ScoredWindow
 from lm.util.framework import tf
 from lm.util.tensors import compiled, f32
 
@@ -44,7 +44,7 @@ class Cache:
         self.probs = np.full((len(thetas), len(ids)), -1, np.float32)
         """For each theta and token; -1 where the cache was still empty."""
 
-    def __call__(self, window: Window) -> None:
+    def __call__(self, window: ScoredWindow) -> None:
         _, batch, units = window.features.shape
         if window.first:
             self._keys, self._words = (

@@ -17,7 +17,7 @@ from lm.data.batches import Microbatch
 from lm.data.corpus.store import Corpus
 from lm.data.pipeline import WindowPipeline
 from lm.data.text.tokenizer import Ids
-from lm.evaluation.perplexity import Observer, Window
+from lm.evaluation.perplexity import Observer, ScoredWindow
 from lm.evaluation.segments import Segments, inputs_for
 from lm.kernels.backward import Pass, WindowPass
 from lm.kernels.plan import plan_for
@@ -32,7 +32,7 @@ step of a word that the statistics missed would be at the limit."""
 STATISTICS_BATCHES, STATISTICS_ROWS = 40, 32
 
 
-class Learning(NamedTuple):
+class DynamicSettings(NamedTuple):
     rate: float
     decay: float
     limit: float
@@ -76,12 +76,12 @@ class DynamicEvaluation:
         return Params({name: root / mean for name, root in roots.items()})
 
     def _score_and_learn(
-        self, part: Microbatch[Tensor], state: State, real: Tensor, rule: Learning
+        self, part: Microbatch[Tensor], state: State, real: Tensor, settings: DynamicSettings
     ) -> tuple[Tensor, Output]:
         done = self._pass(
             map_leaves(tf.convert_to_tensor, self.adapted), part, state, real / self.time
         )
-        _learn(self.adapted, self.trained, self.rms, done.gradients, rule)
+        _learn(self.adapted, self.trained, self.rms, done.gradients, settings)
         assert done.output
         return done.losses, done.output
 
@@ -98,13 +98,13 @@ class DynamicEvaluation:
         )
 
     def log_probs(
-        self, ids: Ids, segments: Segments, observers: Sequence[Observer], rule: Learning
+        self, ids: Ids, segments: Segments, observers: Sequence[Observer], settings: DynamicSettings
     ) -> NDArray[np.float32]:
         """`segments` are read in order, one at a time, starting from the trained weights."""
         for name, variable in self.adapted.items():
             variable.assign(self.trained[name])
         result = np.full(len(ids), np.nan, np.float32)
-        tensors = map_leaves(f32, rule)
+        tensors = map_leaves(f32, settings)
         for start, stop in segments:
             state = zero_state(self.spec, 1)
             for offset in range(start, stop, self.time):
@@ -116,7 +116,9 @@ class DynamicEvaluation:
                 state = output.state
                 result[positions[real]] = -losses.numpy()[real]
                 for observe in observers:
-                    observe(Window(positions, output.hidden, output.features, offset == start))
+                    observe(
+                        ScoredWindow(positions, output.hidden, output.features, offset == start)
+                    )
         return result
 
 
@@ -126,9 +128,9 @@ def _learn(
     trained: Params,
     rms: Params,
     gradients: Params,
-    rule: Learning,
+    settings: DynamicSettings,
 ) -> None:
     for name, variable in adapted.items():
-        pull = tf.minimum(rule.decay * rms[name], 1.0) * (trained[name] - variable)
-        step = rule.rate * gradients[name] / (rms[name] + EPSILON)
-        variable.assign_add(pull - tf.clip_by_value(step, -rule.limit, rule.limit))
+        pull = tf.minimum(settings.decay * rms[name], 1.0) * (trained[name] - variable)
+        step = settings.rate * gradients[name] / (rms[name] + EPSILON)
+        variable.assign_add(pull - tf.clip_by_value(step, -settings.limit, settings.limit))

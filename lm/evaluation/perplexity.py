@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.data.batches import feed_arrays
-from lm.data.corpus.cutting import Cutter
+from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.store import Corpus, Size
 from lm.data.text.tokenizer import UNK, Ids, Tokenizer, warn_if_unknown
 from lm.evaluation.segments import PerToken, Segments, covered, inputs_for, measures, segments_of
 from lm.kernels.plan import Plan, plan_for
-from lm.kernels.softmax import ExactLogProbs, Turn
+from lm.kernels.softmax import ExactLogProbs, SoftmaxBatch
 from lm.model.network import Network, Output, zero_state
 from lm.model.spec import ModelSpec
 from lm.parallel.replicas import Replicas, summed_over_replicas
@@ -29,7 +29,7 @@ HELD_TOKENS = 16384
 """The softmax runs once the network's outputs for this many are at hand."""
 
 
-class Window(NamedTuple):
+class ScoredWindow(NamedTuple):
     positions: NDArray[np.int64]
     """[T, B]: where in the text each prediction's target is; -1 for padding."""
     hidden: Activations
@@ -38,21 +38,21 @@ class Window(NamedTuple):
     """Whether the rows begin new segments."""
 
 
-Observer = Callable[[Window], Any]
+Observer = Callable[[ScoredWindow], Any]
 
 
-class Span(NamedTuple):
-    """A `Window` before it is read."""
+class PendingWindow(NamedTuple):
+    """A `ScoredWindow` before it is read."""
 
     positions: NDArray[np.int64]
     first: bool
 
 
-class Work(NamedTuple):
+class ScoringBatch(NamedTuple):
     """Windows of about `HELD_TOKENS` in all, and their softmax. Its input takes one copy."""
 
-    spans: list[Span]
-    turns: list[Turn]
+    windows: list[PendingWindow]
+    softmax_batches: list[SoftmaxBatch]
     """Their tokens index the windows' positions, flattened and joined."""
 
 
@@ -82,36 +82,40 @@ class Scorer:
     def forward(self) -> Callable[..., Output]:
         return Network.shared(self.spec, self.plan.recurrence, self.plan.dtype).traced
 
-    def _spans(self, segments: Segments) -> Iterator[Span]:
+    def _windows(self, segments: Segments) -> Iterator[PendingWindow]:
         rows = 0
-        most_rows = self.config.eval_batch_size_per_gpu
-        for group in _groups(segments, most_rows):
+        max_rows = self.config.eval_batch_size_per_gpu
+        for group in _groups(segments, max_rows):
             longest = group[0, 1] - group[0, 0]
             time = LONG_WINDOW if longest >= 4 * LONG_WINDOW else SHORT_WINDOW
             # Each shape is compiled, so rows come in powers of two, and a short rest takes the last.
             if time == LONG_WINDOW or len(group) > rows:
-                rows = min(most_rows, 1 << (len(group) - 1).bit_length())
+                rows = min(max_rows, 1 << (len(group) - 1).bit_length())
             starts, stops = np.pad(group, [(0, rows - len(group)), (0, 0)]).T
             for offset in range(0, longest, time):
                 positions = starts + offset + np.arange(time)[:, None]
                 positions[positions >= stops] = -1
-                yield Span(positions, offset == 0)
+                yield PendingWindow(positions, offset == 0)
 
-    def _work(self, exact: ExactLogProbs, ids: Ids, segments: Segments) -> Iterator[Work]:
+    def _batches(
+        self, exact: ExactLogProbs, ids: Ids, segments: Segments
+    ) -> Iterator[ScoringBatch]:
         """Padding never reaches the softmax."""
-        spans = self._spans(segments)
-        for first in spans:
+        windows = self._windows(segments)
+        for first in windows:
             held = [first]
             count = first.positions.size
-            while count < HELD_TOKENS and (span := next(spans, None)):
-                held.append(span)
-                count += span.positions.size
+            while count < HELD_TOKENS and (window := next(windows, None)):
+                held.append(window)
+                count += window.positions.size
             positions = _joined(held)
             real = np.flatnonzero(positions >= 0)
-            yield Work(held, exact.turns(real, ids[positions[real]].astype(np.int64)))
+            yield ScoringBatch(
+                held, exact.softmax_batches(real, ids[positions[real]].astype(np.int64))
+            )
 
     def first_features(self, params: Params, ids: Ids, segments: Segments) -> Activations:
-        positions = next(self._spans(segments)).positions
+        positions = next(self._windows(segments)).positions
         inputs = tf.constant(inputs_for(ids, positions, self.eos))
         return self.forward(params, inputs, zero_state(self.spec, positions.shape[1])).features
 
@@ -121,67 +125,69 @@ class Scorer:
     ) -> NDArray[np.float32]:
         """One for each id; NaN for what was not scored. Only these leave the device, at the end."""
 
-        def arrays_of(work: Work) -> list[NDArray[np.int64]]:
-            inputs = [inputs_for(ids, span.positions, self.eos) for span in work.spans]
-            return inputs + [x for turn in work.turns for x in (turn.tokens, turn.targets)]
+        def arrays_of(batch: ScoringBatch) -> list[NDArray[np.int64]]:
+            inputs = [inputs_for(ids, window.positions, self.eos) for window in batch.windows]
+            return inputs + [
+                x for tokens in batch.softmax_batches for x in (tokens.tokens, tokens.targets)
+            ]
 
         exact = self.plan.exact
         zeros = cache(partial(zero_state, self.spec))
-        queued: list[tuple[Work, Tensor]] = []
+        queued: list[tuple[ScoringBatch, Tensor]] = []
         state: State = ()
-        for work, tensors in feed_arrays(self._work(exact, ids, segments), arrays_of):
+        for batch, tensors in feed_arrays(self._batches(exact, ids, segments), arrays_of):
             given = iter(tensors)
             outputs = []
-            for positions, first in work.spans:
+            for positions, first in batch.windows:
                 state = zeros(positions.shape[1]) if first else state
                 hidden, features, state, _ = self.forward(params, next(given), state)
                 outputs.append(tf.reshape(hidden, [positions.size, -1]))
                 for observe in observers:
-                    observe(Window(positions, hidden, features, first))
+                    observe(ScoredWindow(positions, hidden, features, first))
             hidden = tf.concat(outputs, 0)
             terms = [
-                exact(params, turn.cluster, tf.gather(hidden, next(given)), next(given))
-                for turn in work.turns
+                exact(params, tokens.cluster, tf.gather(hidden, next(given)), next(given))
+                for tokens in batch.softmax_batches
             ]
-            queued.append((work, tf.concat(terms, 0)))
+            queued.append((batch, tf.concat(terms, 0)))
 
         result = np.full(len(ids), np.nan, np.float32)
-        for work, tensor in queued:
-            positions = _joined(work.spans)
+        for batch, tensor in queued:
+            positions = _joined(batch.windows)
             values = tensor.numpy()
             result[positions[positions >= 0]] = 0
-            for turn in work.turns:
-                result[positions[turn.tokens[: turn.real]]] += values[: turn.real]
-                values = values[len(turn.tokens) :]
+            for tokens in batch.softmax_batches:
+                result[positions[tokens.tokens[: tokens.real]]] += values[: tokens.real]
+                values = values[len(tokens.tokens) :]
         return result
 
 
-def _joined(spans: Sequence[Span]) -> NDArray[np.int64]:
-    return np.concatenate([span.positions.ravel() for span in spans])
+def _joined(windows: Sequence[PendingWindow]) -> NDArray[np.int64]:
+    return np.concatenate([window.positions.ravel() for window in windows])
 
 
 Method = Callable[[Params, Ids, Segments, Sequence[Observer]], NDArray[np.floating]]
 
 
-class Text(NamedTuple):
+class EvalText(NamedTuple):
     name: str
     ids: Ids
     size: Size
     tokenizer: Tokenizer
-    behind_unk: Sequence[str] | None
+    oov_tokens: Sequence[str] | None
     """The token behind each <unk> of the ids, unless the corpus has no record of them."""
-    sources: tuple[tuple[float, "Text"], ...] = ()
+    sources: tuple[tuple[float, "EvalText"], ...] = ()
     """Of a mix's split: each source's share, and its own part of the text."""
 
-    def part(self, name: str, start: int, size: Size) -> "Text":
+    def part(self, name: str, start: int, size: Size) -> "EvalText":
         ids = self.ids[start : start + size.tokens]
         unk = self.tokenizer.index[UNK]
         before, count = (int((x == unk).sum()) for x in (self.ids[:start], ids))
-        if self.behind_unk is None:
-            return Text(name, ids, size, self.tokenizer, None if count else [])
-        return Text(name, ids, size, self.tokenizer, self.behind_unk[before : before + count])
+        if self.oov_tokens is None:
+            return EvalText(name, ids, size, self.tokenizer, None if count else [])
+        return EvalText(name, ids, size, self.tokenizer, self.oov_tokens[before : before + count])
 
-    def start(self, tokens: int | None) -> "Text":
+    def start(self, tokens: int | None) -> "EvalText":
         """Of a mix, the start of each source."""
         if self.sources:
             return _mixed(self.name, [(share, x.start(tokens)) for share, x in self.sources])
@@ -189,27 +195,27 @@ class Text(NamedTuple):
 
     def as_read(self) -> str | None:
         """After the tokenizer's rules, and with its unknown words, if they were recorded."""
-        if self.behind_unk is None:
+        if self.oov_tokens is None:
             return None
         tokens = np.array(self.tokenizer.tokens, object)[self.ids]
-        tokens[self.ids == self.tokenizer.index[UNK]] = self.behind_unk
+        tokens[self.ids == self.tokenizer.index[UNK]] = self.oov_tokens
         return self.tokenizer.join(tokens)
 
 
-def _mixed(name: str, sources: Sequence[tuple[float, Text]]) -> Text:
+def _mixed(name: str, sources: Sequence[tuple[float, EvalText]]) -> EvalText:
     texts = [text for _, text in sources]
     ids = np.concatenate([x.ids for x in texts])
     size = sum((x.size for x in texts), Size())
-    is_recorded = all(x.behind_unk is not None for x in texts)
-    behind_unk = [token for x in texts for token in x.behind_unk or ()] if is_recorded else None
-    return Text(name, ids, size, texts[0].tokenizer, behind_unk, tuple(sources))
+    is_recorded = all(x.oov_tokens is not None for x in texts)
+    oov_tokens = [token for x in texts for token in x.oov_tokens or ()] if is_recorded else None
+    return EvalText(name, ids, size, texts[0].tokenizer, oov_tokens, tuple(sources))
 
 
-def split_text(corpus: Corpus, split: str, config: Config) -> Text:
+def split_text(corpus: Corpus, split: str, config: Config) -> EvalText:
     ids = corpus.ids(split)
     sources = []
     start = 0
-    text = Text(split, ids, corpus.sizes[split], corpus.tokenizer, corpus.behind_unk(split))
+    text = EvalText(split, ids, corpus.sizes[split], corpus.tokenizer, corpus.oov_tokens(split))
     for name, share, sizes in corpus.sources:
         if size := sizes.get(split):
             sources.append((share, text.part(name, start, size)))
@@ -218,16 +224,16 @@ def split_text(corpus: Corpus, split: str, config: Config) -> Text:
     return text.start(config.data.max_valid_tokens if split == "valid" else None)
 
 
-def file_text(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> Text:
-    cutter = Cutter(tokenizer)
-    if not (chunks := list(cutter(blocks))):
+def file_text(name: str, blocks: Iterable[str], tokenizer: Tokenizer) -> EvalText:
+    encoder = TextEncoder(tokenizer)
+    if not (chunks := list(encoder(blocks))):
         raise UserError(f"{name} is empty: there is nothing to evaluate.")
-    return Text(name, np.concatenate(chunks), cutter.size, tokenizer, cutter.size.behind_unk)
+    return EvalText(name, np.concatenate(chunks), encoder.size, tokenizer, encoder.size.oov_tokens)
 
 
 def text_to_evaluate(
     corpus: Corpus, config: Config, split: str, file: str | Path | None, blocks: Iterable[str]
-) -> Text:
+) -> EvalText:
     """`blocks` are the file's, if there is one."""
     text = (
         file_text(str(file), blocks, corpus.tokenizer)
@@ -235,7 +241,7 @@ def text_to_evaluate(
         else split_text(corpus, split, config)
     )
     warn_if_unknown(corpus.tokenizer, np.bincount(text.ids), str(file or f"the {split} split"))
-    if text.behind_unk is None:
+    if text.oov_tokens is None:
         console.note(
             f"The {split} split was stored without the words that became {UNK}, so the figures that "
             "need them are null. To get those, give its text as --input."
@@ -252,7 +258,7 @@ class Evaluator:
         self.scorer = Scorer(config, spec, eos, replicas.devices[0])
 
     def evaluate(
-        self, params: Sequence[Params], text: Text, method: Method | None = None
+        self, params: Sequence[Params], text: EvalText, method: Method | None = None
     ) -> dict[str, Any]:
         """`params` are on each local device. `method` replaces the model's plain log-probabilities.
 
@@ -260,7 +266,7 @@ class Evaluator:
         shares, texts = zip(*text.sources or [(1.0, text)], strict=True)
         nats, tokens = np.array([self._totals(params, each, method) for each in texts]).T
         means = [
-            PerToken.of(own, x.size, x.behind_unk, x.tokenizer)
+            PerToken.of(own, x.size, x.oov_tokens, x.tokenizer)
             for x, own in zip(texts, nats, strict=True)
         ]
         mean = PerToken(*np.average(means, 0, shares).tolist())
@@ -269,7 +275,7 @@ class Evaluator:
         return result | ({"sources": losses} if text.sources else {})
 
     def _totals(
-        self, params: Sequence[Params], text: Text, method: Method | None
+        self, params: Sequence[Params], text: EvalText, method: Method | None
     ) -> NDArray[np.float64]:
         """The text's nats and tokens."""
         replicas = self.replicas
@@ -278,9 +284,9 @@ class Evaluator:
         sharers = 1 if in_order else replicas.count
         done = 0
 
-        def observe(window: Window) -> None:
+        def observe(window: ScoredWindow) -> None:
             nonlocal done
-            replicas.watchdog.beat()
+            replicas.watchdog.heartbeat()
             done += int((window.positions >= 0).sum()) * replicas.processes
             show(done)
 

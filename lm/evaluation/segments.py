@@ -22,8 +22,8 @@ MIN_STREAM = 256
 """A short text is read in fewer streams, so that each has at least this many tokens."""
 
 
-def cut(length: int, places: Any) -> Segments:
-    edges = np.unique(np.concatenate([[0, length], places]).astype(np.int64))
+def segments_at(length: int, boundaries: Any) -> Segments:
+    edges = np.unique(np.concatenate([[0, length], boundaries]).astype(np.int64))
     return np.stack([edges[:-1], edges[1:]], 1)
 
 
@@ -37,11 +37,11 @@ def segments_of(ids: Ids, config: Config, eos: int, in_order: bool = False) -> S
     """They follow from the config and the text alone, never from the hardware. Dynamic evaluation
     must read `in_order`: streams side by side would let later text inform earlier text."""
     if config.data.sentences:
-        return cut(len(ids), np.flatnonzero(ids == eos) + 1)
+        return segments_at(len(ids), np.flatnonzero(ids == eos) + 1)
     if not config.eval.carry_state:  # Window k reads the ids from k x bptt on.
-        return cut(len(ids), np.arange(1, len(ids), config.eval.bptt or config.bptt))
+        return segments_at(len(ids), np.arange(1, len(ids), config.eval.bptt or config.bptt))
     streams = 1 if in_order else max(1, min(config.eval.streams, len(ids) // MIN_STREAM))
-    return cut(len(ids), np.arange(streams) * len(ids) // streams)
+    return segments_at(len(ids), np.arange(streams) * len(ids) // streams)
 
 
 def inputs_for(ids: Ids, positions: Ids, eos: int) -> NDArray[np.int64]:
@@ -61,12 +61,12 @@ class PerToken(NamedTuple):
 
     @staticmethod
     def of(
-        nats: float, size: Size, behind_unk: Sequence[str] | None, tokenizer: Tokenizer
+        nats: float, size: Size, oov_tokens: Sequence[str] | None, tokenizer: Tokenizer
     ) -> "PerToken":
         spelling = unknown = math.nan
-        if behind_unk is not None:
-            spelling = -float(tokenizer.spelling_log_probs(behind_unk).sum())
-            unknown = len(behind_unk) - behind_unk.count(UNK)
+        if oov_tokens is not None:
+            spelling = -float(tokenizer.spelling_log_probs(oov_tokens).sum())
+            unknown = len(oov_tokens) - oov_tokens.count(UNK)
         return PerToken(
             *(x / size.tokens for x in (nats, size.words, size.bytes, spelling, unknown))
         )

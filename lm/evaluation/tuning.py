@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from lm.config import Config
 from lm.data.text.tokenizer import Ids
 from lm.evaluation import cache
-from lm.evaluation.dynamic import DynamicEvaluation, Learning
+from lm.evaluation.dynamic import DynamicEvaluation, DynamicSettings
 from lm.evaluation.perplexity import Evaluator, Observer, split_text
 from lm.evaluation.segments import Segments, segments_of
-from lm.runs.folder import RunFolder, Stored
+from lm.runs.folder import RunFolder, StoredModel
 from lm.storage import digest, explain, read_json, write_json
 from lm.util.console import say, warn
 from lm.util.errors import Damaged
@@ -30,11 +30,11 @@ FORMAT = 2
 CACHE_TUNING_TOKENS, DYNAMIC_TUNING_TOKENS = 60_000, 12_000
 RELATIVE_THETAS = 2 ** np.arange(0, 6, 0.5)
 """To try, as multiples of one over the states' mean square length."""
-FIRST_RULE = Learning(rate=0.064, decay=0.002, limit=0.016)
+INITIAL_SETTINGS = DynamicSettings(rate=0.064, decay=0.002, limit=0.016)
 SEARCH = {"limit": 2, "rate": 2, "decay": 3}
 """Dynamic evaluation's values in the order that they are tuned, each with the factor that it moves by."""
-LEAST_RATE = 1e-9
-LEAST_GAIN = 1e-3
+MIN_RATE = 1e-9
+MIN_GAIN = 1e-3
 """In nats. For less, a search would spend minutes on noise, and take the decay to zero."""
 SHARES = np.arange(0, 0.6, 0.01)
 
@@ -44,12 +44,12 @@ def _descend(loss_at: Callable[[float], float], start: float, factor: float) -> 
     that is not finite, so from one of those it goes down first."""
     best = start
     best_loss = loss_at(start)
-    while not np.isfinite(best_loss) and best > LEAST_RATE:
+    while not np.isfinite(best_loss) and best > MIN_RATE:
         start = best = best / 10
         best_loss = loss_at(best)
     for step in (factor, 1 / factor):
         for _ in range(8):
-            if not (loss := loss_at(best * step)) < best_loss - LEAST_GAIN:
+            if not (loss := loss_at(best * step)) < best_loss - MIN_GAIN:
                 break
             best = best * step
             best_loss = loss
@@ -68,7 +68,9 @@ def _read_tuning(path: Path) -> dict[str, dict[str, float]]:
 
 
 class Adaptation:
-    def __init__(self, run: RunFolder, model: Stored, evaluator: Evaluator, params: Params) -> None:
+    def __init__(
+        self, run: RunFolder, model: StoredModel, evaluator: Evaluator, params: Params
+    ) -> None:
         self.run = run
         self.model = model
         self.evaluator = evaluator
@@ -125,21 +127,23 @@ class Adaptation:
         )
         return ids[:tokens], np.minimum(segments[segments[:, 0] < tokens], tokens)
 
-    def _beat(self, _window: Any) -> None:
-        self.evaluator.replicas.watchdog.beat()
+    def _heartbeat(self, _window: Any) -> None:
+        self.evaluator.replicas.watchdog.heartbeat()
 
     def _tune_dynamic(self, *given: float | None) -> list[float]:
         """`given` are the rate, the decay and the limit."""
         ids, segments = self._validation(DYNAMIC_TUNING_TOKENS)
-        fixed = dict(zip(Learning._fields, given, strict=True))
-        values = {name: getattr(FIRST_RULE, name) if x is None else x for name, x in fixed.items()}
+        fixed = dict(zip(DynamicSettings._fields, given, strict=True))
+        values = {
+            name: getattr(INITIAL_SETTINGS, name) if x is None else x for name, x in fixed.items()
+        }
 
         @functools.cache
-        def loss(rule: Learning) -> float:
-            return -float(self.dynamic.log_probs(ids, segments, [self._beat], rule).mean())
+        def loss(dynamic: DynamicSettings) -> float:
+            return -float(self.dynamic.log_probs(ids, segments, [self._heartbeat], dynamic).mean())
 
         def loss_with(name: str, value: float) -> float:
-            return loss(Learning(**values | {name: value}))
+            return loss(DynamicSettings(**values | {name: value}))
 
         for name, factor in SEARCH.items():
             if fixed[name] is None:
@@ -152,7 +156,7 @@ class Adaptation:
         square = float(tf.reduce_mean(tf.reduce_sum(features[:, 0] ** 2, -1)))
         thetas = (RELATIVE_THETAS / max(square, 1e-12)).tolist() if theta is None else [theta]
         votes = cache.Cache(ids, self.config.eval.cache_size, thetas)
-        log_probs = self._without_cache(self.params, ids, segments, [votes, self._beat])
+        log_probs = self._without_cache(self.params, ids, segments, [votes, self._heartbeat])
         shares = SHARES.tolist() if share is None else [share]
         gains = {
             (theta, share): cache.mixed(log_probs, probs, share).sum()
@@ -170,8 +174,8 @@ class Adaptation:
             return np.full(len(ids), np.nan)
         rate = self.values["dynamic_rate"]
         decay = self.values["dynamic_decay"]
-        rule = Learning(rate, decay, self.values["dynamic_limit"])
-        log_probs = self.dynamic.log_probs(ids, segments, observers, rule)
+        dynamic = DynamicSettings(rate, decay, self.values["dynamic_limit"])
+        log_probs = self.dynamic.log_probs(ids, segments, observers, dynamic)
         if not np.isfinite(log_probs[segments[-1, 1] - 1]):
             warn(f"Dynamic evaluation diverged. Give an --eval.dynamic_rate below {rate:g}.")
         return log_probs

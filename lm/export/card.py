@@ -7,7 +7,7 @@ from typing import Any
 from lm.config import Config
 from lm.data.text.tokenizer import Tokenizer
 from lm.inference.checkpoint_engine import CheckpointEngine
-from lm.runs.folder import Stored
+from lm.runs.folder import StoredModel
 
 FIGURES = (
     "loss",
@@ -67,7 +67,7 @@ def text(
     engine: CheckpointEngine,
     tokenizer: Tokenizer,
     classes: Sequence[str],
-    saved: Stored,
+    saved: StoredModel,
 ) -> str:
     noun, tag, use, reading = LANGUAGE_MODEL if engine.is_language_model else CLASSIFIER
     model = config.model

@@ -14,7 +14,7 @@ import onnx
 from onnx import numpy_helper
 
 ZERO, LARGEST, LARGEST_WEIGHT = 128, 127, 63
-FEWEST_VALUES = 1024
+MIN_VALUES = 1024
 """A smaller matrix stays in float32."""
 CONSTANTS: dict[str, Any] = {
     "int8_zero": np.array(ZERO, np.uint8),
@@ -62,7 +62,7 @@ def quantised(model: Any) -> Any:
     model = copy.deepcopy(model)
     graph = model.graph
     stored = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-    large = {k for k, v in stored.items() if v.ndim == 2 and v.size >= FEWEST_VALUES}
+    large = {k for k, v in stored.items() if v.ndim == 2 and v.size >= MIN_VALUES}
     transposed = {
         node.output[0]: node.input[0]
         for node in graph.node

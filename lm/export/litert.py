@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.export.source import Agreement, Source, by_name
+from lm.export.source import ExportSource, Parity, by_name
 from lm.util.framework import quiet, tf
 
 
@@ -45,7 +45,7 @@ def _with_tied_tables_once(content: bytes) -> bytes:
     return bytes(builder.Output())
 
 
-def write(source: Source, path: Path, int8: bool = False) -> None:
+def write(source: ExportSource, path: Path, int8: bool = False) -> None:
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [source.module.step.get_concrete_function()], source.module
     )
@@ -57,7 +57,7 @@ def write(source: Source, path: Path, int8: bool = False) -> None:
     path.write_bytes(_with_tied_tables_once(content) if int8 else content)
 
 
-def check(source: Source, path: Path) -> Agreement:
+def check(source: ExportSource, path: Path) -> Parity:
     with quiet():
         interpreter = importlib.import_module("ai_edge_litert.interpreter").Interpreter(str(path))
         interpreter.allocate_tensors()

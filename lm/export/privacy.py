@@ -18,7 +18,7 @@ from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
 from lm.data.corpus.store import Corpus
 from lm.data.text.pieces import SPACE_MARK
-from lm.data.text.tokenizer import Tokenizer, composed, spells_text
+from lm.data.text.tokenizer import Tokenizer, nfc, spells_text
 from lm.data.text.unknown import WordFilter
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.runs.exported import files_in
@@ -28,7 +28,7 @@ from lm.util.errors import UserError
 WINDOW = 8
 CHUNK = 1 << 18
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-SLOTS_A_STRING = 256
+SLOTS_PER_STRING = 256
 
 
 class Search:
@@ -47,7 +47,7 @@ class Search:
             while length < len(string):
                 self._next_lengths[string[:length]].add(min(2 * length, len(string)))
                 length *= 2
-        self._bits = min(28, (SLOTS_A_STRING * (len(self._strings) + 256)).bit_length())
+        self._bits = min(28, (SLOTS_PER_STRING * (len(self._strings) + 256)).bit_length())
         self._widths = list(starts)
         self._table = np.zeros(1 << self._bits, bool)
         self._table[self._slots(np.fromiter(itertools.chain(*starts.values()), np.uint64))] = True
@@ -84,7 +84,7 @@ class Search:
         return found
 
 
-SHORTEST_SOUGHT_BYTES = 6
+MIN_SOUGHT_BYTES = 6
 """Fewer bytes than this stand somewhere in any large file."""
 TRAIN_AGAIN = "Take it out of the text, and train again."
 OF_ITS_TRAINING = {
@@ -173,7 +173,7 @@ def _private_texts(file: File, config: Config) -> Iterator[Private]:
                 for each in _values(value):
                     text = reading.text_value(each, field, place).strip()
                     for line in dict.fromkeys([text, *map(str.strip, text.split("\n"))]):
-                        is_short = not is_text and len(line.encode()) < SHORTEST_SOUGHT_BYTES
+                        is_short = not is_text and len(line.encode()) < MIN_SOUGHT_BYTES
                         yield Private(row if is_text else f"{row} ({field})", line, is_short)
 
 
@@ -208,7 +208,7 @@ class Check:
         """What stands in for a whole text, as <number> may, gives nothing away."""
         rewritten = self._tokenizer.rewrite(text).strip()
         stand_ins = (new.strip() for _, new in self._tokenizer.replacements)
-        return {text, composed(text), text if rewritten in ("", *stand_ins) else rewritten}
+        return {text, nfc(text), text if rewritten in ("", *stand_ins) else rewritten}
 
     def _forms(self, text: str) -> set[bytes]:
         texts = self._spellings(text)

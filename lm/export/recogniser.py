@@ -14,7 +14,7 @@ from lm.util.errors import UserError
 
 SYMBOL = re.compile(r"<[a-z/_]+>|#[0-9]+")
 """Such as <blk>, <sos/eos> and #0, which stand for no text."""
-MOST_UNMATCHED = 0.05
+MAX_UNMATCHED = 0.05
 ADVICE = (
     "Train with the recogniser's own tokens: --tokenizer.kind=sentencepiece "
     "--tokenizer.model=bpe.model, or --tokenizer.kind=char, and its letter case."
@@ -68,7 +68,7 @@ def matched(path: Path, tokenizer: Tokenizer, counts: NDArray[np.int64]) -> Toke
         np.int32,
     )
     lacking = 1 - counts[np.union1d(ours, [tokenizer.eos])].sum() / counts.sum()
-    if lacking > MOST_UNMATCHED:
+    if lacking > MAX_UNMATCHED:
         raise UserError(f"{path} lacks {lacking:.0%} of this model's training tokens. {ADVICE}")
     starts = [theirs.index(x) for x in ("<sos/eos>", "<s>", "<blk>", "<blank>") if x in theirs]
     if not starts:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lm.data.text.spoken import DOTTED_I
-from lm.data.text.tokenizer import EOS, UNK, Tokenizer, composed
-from lm.export.source import Agreement, Source, by_name
+from lm.data.text.tokenizer import EOS, UNK, Tokenizer, nfc
+from lm.export.source import ExportSource, Parity, by_name
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.util.framework import tf
 from lm.util.tensors import Tensor
@@ -24,7 +24,7 @@ MARK, STAND_IN = "\uffff", "\ufffe"
 """Unicode keeps both out of text."""
 CODE_POINTS = 0x110000
 HANGUL = range(0xAC00, 0xD7A4)
-MOST_MARKS = 3
+MAX_MARKS = 3
 """In one composed character."""
 
 
@@ -47,10 +47,10 @@ def _unicode_data() -> tuple[dict[str, str], dict[int, int], dict[int, int]]:
         if (parts := unicodedata.normalize("NFD", character)) == character:
             continue
         if point in HANGUL:  # A syllable is never reordered, so it can stay whole.
-            pairs[ord(composed(parts[:-1])) * CODE_POINTS + ord(parts[-1])] = point
+            pairs[ord(nfc(parts[:-1])) * CODE_POINTS + ord(parts[-1])] = point
             continue
         apart[character] = parts
-        if composed(character) == character:
+        if nfc(character) == character:
             first, second = (int(x, 16) for x in unicodedata.decomposition(character).split())
             pairs[first * CODE_POINTS + second] = point
     return apart, classes, pairs
@@ -101,7 +101,7 @@ class Composer(tf.Module):
             self._compose_once,
             (points, rows),
             (tf.TensorShape([None]),) * 2,
-            maximum_iterations=MOST_MARKS,
+            maximum_iterations=MAX_MARKS,
         )
         by_row = tf.RaggedTensor.from_value_rowids(tf.cast(points, tf.int32), rows, validate=False)
         return tf.strings.substr(tf.strings.unicode_encode(by_row, "UTF-8"), 1, -1)
@@ -151,7 +151,7 @@ Decode = Callable[[Tensor, Tensor], dict[str, Tensor]]
 Encode = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-class Lines:
+class LineSignatures:
     def __init__(self, engine: CheckpointEngine, step: Decode, tokens: Tensor) -> None:
         self._engine = engine
         self._step = step
@@ -242,7 +242,7 @@ class Lines:
 def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any]:
     """`module` has the `step`, and gets each of these as a function too."""
     module.tokens = tf.constant(list(engine.tokenizer.tokens))
-    lines = Lines(engine, module.step.python_function, module.tokens)
+    lines = LineSignatures(engine, module.step.python_function, module.tokens)
     k = tf.TensorSpec(None, tf.int32, "k")
     padded = [
         tf.TensorSpec([None, None], tf.int32, "ids"),
@@ -260,7 +260,7 @@ def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any
     return {name: getattr(module, name) for name in found}
 
 
-def write(source: Source, path: Path) -> None:
+def write(source: ExportSource, path: Path) -> None:
     module = tf.Module()
     module.weights = source.module.weights
     module.step = source.module.step
@@ -271,7 +271,7 @@ def write(source: Source, path: Path) -> None:
     tf.saved_model.save(module, str(path), signatures=signatures, options=options)
 
 
-def _largest_difference(source: Source, signatures: Any) -> float:
+def _largest_difference(source: ExportSource, signatures: Any) -> float:
     """Of the signatures for whole lines, from the checkpoint's step."""
     engine = source.engine
     targets = source.ids[1:].T
@@ -287,7 +287,7 @@ def _largest_difference(source: Source, signatures: Any) -> float:
     return float(np.abs(np.append(scores[:, :-1] - expected, best.numpy()[:, 0] - peaks)).max())
 
 
-def check(source: Source, path: Path) -> Agreement:
+def check(source: ExportSource, path: Path) -> Parity:
     loaded = tf.saved_model.load(str(path))
     found = source.compare(by_name(loaded.step))
     if not source.engine.is_language_model:

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from lm.evaluation.segments import cut
-from lm.export.source import Agreement, Source
+from lm.evaluation.segments import segments_at
+from lm.export.source import ExportSource, Parity
 from lm.inference.onnx_engine import session
 
 OFFLINE = """
@@ -75,7 +75,7 @@ def _insert(graph: Any, step: Any) -> None:
     graph.node.extend(nodes)
 
 
-def _wrapped(source: Source, text: str) -> Any:
+def _wrapped(source: ExportSource, text: str) -> Any:
     assert source.recogniser
     step = source.onnx
     graph = onnx.parser.parse_graph(text)
@@ -95,11 +95,11 @@ def _wrapped(source: Source, text: str) -> Any:
     )
 
 
-def write_offline(source: Source, path: Path) -> None:
+def write_offline(source: ExportSource, path: Path) -> None:
     onnx.save(_wrapped(source, OFFLINE), path)
 
 
-def write_online(source: Source, path: Path) -> None:
+def write_online(source: ExportSource, path: Path) -> None:
     assert source.recogniser
     model = _wrapped(source, ONLINE)
     facts = {
@@ -111,7 +111,7 @@ def write_online(source: Source, path: Path) -> None:
     onnx.save(model, path)
 
 
-def _text(source: Source) -> tuple[Any, Any]:
+def _text(source: ExportSource) -> tuple[Any, Any]:
     """`[batch, time]` of the validation text in the recogniser's ids, and what those are to us."""
     assert source.recogniser
     ours = source.recogniser.ours
@@ -119,12 +119,12 @@ def _text(source: Source) -> tuple[Any, Any]:
     return theirs, ours[theirs]
 
 
-def _agreement(expected: Any, found: Any) -> Agreement:
+def _agreement(expected: Any, found: Any) -> Parity:
     difference = np.asarray(expected, np.float64) - found
-    return Agreement(float(abs(difference).max()), float(np.exp(difference.mean())))
+    return Parity(float(abs(difference).max()), float(np.exp(difference.mean())))
 
 
-def check_offline(source: Source, path: Path) -> Agreement:
+def check_offline(source: ExportSource, path: Path) -> Parity:
     """Of the mean over each line's tokens, on lines of many lengths."""
     theirs, ours = _text(source)
     lengths = np.linspace(0, theirs.shape[1], len(theirs)).astype(np.int64)
@@ -132,12 +132,12 @@ def check_offline(source: Source, path: Path) -> Agreement:
     ids = np.concatenate(
         [[*row[:n], source.engine.tokenizer.eos] for row, n in zip(ours, lengths, strict=True)]
     )
-    segments = cut(len(ids), np.cumsum(lengths + 1))
+    segments = segments_at(len(ids), np.cumsum(lengths + 1))
     totals = np.add.reduceat(source.engine.score(ids, segments).log_probs, segments[:, 0])
     return _agreement(totals / (lengths + 1), -nll / (lengths + 1))
 
 
-def check_online(source: Source, path: Path) -> Agreement:
+def check_online(source: ExportSource, path: Path) -> Parity:
     assert source.recogniser
     theirs, ours = _text(source)
     model = session(path)
@@ -149,4 +149,4 @@ def check_online(source: Source, path: Path) -> Agreement:
     both = zip(source.engine.unroll(ours), source.engine.unroll(theirs, step=step), strict=True)
     checks = [_agreement(a[2][:, source.recogniser.ours], b[2]) for a, b in both]
     largest, ratios = np.transpose(checks)
-    return Agreement(float(largest.max()), float(ratios.mean()))
+    return Parity(float(largest.max()), float(ratios.mean()))

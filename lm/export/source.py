@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import Floats
 from lm.export.recogniser import TokenMap
-from lm.inference.checkpoint_engine import CheckpointEngine, Evaluated
+from lm.inference.checkpoint_engine import CheckpointEngine, ReferenceScores
 from lm.util.framework import quiet, tf
 from lm.util.tensors import Params, Tensor
 
@@ -33,13 +33,13 @@ def needs_a_language_model(engine: CheckpointEngine) -> str:
     return "" if engine.is_language_model else "takes a language model, and this run holds none"
 
 
-class Agreement(NamedTuple):
+class Parity(NamedTuple):
     max_difference: float
     perplexity_ratio: float
 
 
 @dataclass
-class Source:
+class ExportSource:
     engine: CheckpointEngine
     ids: NDArray[np.int32]
     """[time, batch] of validation text, which begins with an end of line."""
@@ -50,7 +50,7 @@ class Source:
         return {name: value.numpy() for name, value in self.engine.params.items()}
 
     @cached_property
-    def _evaluated(self) -> Evaluated:
+    def _evaluated(self) -> ReferenceScores:
         return self.engine.evaluated(self.ids)
 
     def _inputs(self) -> list[tf.TensorSpec]:
@@ -100,7 +100,7 @@ class Source:
             model.graph.initializer.append(numpy_helper.from_array(self.weights[name], key))
         return model
 
-    def compare(self, step: Step) -> Agreement:
+    def compare(self, step: Step) -> Parity:
         """With what evaluation gives, where that has a value, and everywhere with the checkpoint's step."""
         (times, rows, entries), expected, shares = self._evaluated
         lines = self.ids[:-1].T
@@ -112,4 +112,4 @@ class Source:
             found[now] = log_probs[rows[now], entries[now]]
             largest.append(np.abs(stepped - log_probs).max())
         largest.append(np.abs(expected - found).max())
-        return Agreement(float(np.max(largest)), float(np.exp(shares @ (expected - found))))
+        return Parity(float(np.max(largest)), float(np.exp(shares @ (expected - found))))

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from lm.data.text.tokenizer import Floats
-from lm.export.source import Agreement, Source, needs_a_language_model
+from lm.export.source import ExportSource, Parity, needs_a_language_model
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.model.cells import GRU, LSTM
 from lm.model.heads import AdaptiveSoftmax, FullSoftmax, SampledSoftmax
 from lm.model.spec import INPUT_TABLE, PROJECTION, Layer
 
 
-def obstacle(engine: CheckpointEngine) -> str:
+def unsupported_reason(engine: CheckpointEngine) -> str:
     spec = engine.network.spec
     if reason := needs_a_language_model(engine):
         return reason
@@ -78,7 +78,7 @@ def _in_float32() -> Iterator[None]:
 
 
 @_in_float32()
-def write(source: Source, path: Path) -> None:
+def write(source: ExportSource, path: Path) -> None:
     import keras
 
     spec = source.engine.network.spec
@@ -97,7 +97,7 @@ def write(source: Source, path: Path) -> None:
 
 
 @_in_float32()
-def check(source: Source, path: Path) -> Agreement:
+def check(source: ExportSource, path: Path) -> Parity:
     """The last layer runs a time step at a time, as all logits at once can take gigabytes."""
     import keras
 

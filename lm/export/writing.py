@@ -14,14 +14,14 @@ from lm.config import Config
 from lm.data.corpus.store import COUNTS
 from lm.data.text.tokenizer import warn_if_unknown
 from lm.export import card, litert, privacy, recogniser, saved_model, stock_keras
-from lm.export.source import Agreement, Source, needs_a_language_model
+from lm.export.source import ExportSource, Parity, needs_a_language_model
 from lm.export.swap import replacing
 from lm.inference.checkpoint_engine import CheckpointEngine
 from lm.inference.engines import MIN_ROWS
 from lm.inference.rescore import save_tuned, tuned_for_export
 from lm.runs import exported
 from lm.runs.exported import ExportFolder, ModelFolder
-from lm.runs.folder import RunFolder, Stored
+from lm.runs.folder import RunFolder, StoredModel
 from lm.storage import sha256, write_text
 from lm.util import machine
 from lm.util.console import note, say, warn
@@ -40,24 +40,24 @@ MAX_SINGLE_FILE = 2**31 - 2**20
 class Format(NamedTuple):
     """How to write it, and how to check it in its own runtime. An extra is imported only when called."""
 
-    write: Callable[[Source, Path], None]
-    check: Callable[[Source, Path], Agreement]
+    write: Callable[[ExportSource, Path], None]
+    check: Callable[[ExportSource, Path], Parity]
     modules: tuple[str, ...] = ()
     extra: str = ""
     is_exact: bool = True
     needs_tokens: bool = False
     is_one_buffer: bool = True
-    obstacle: Callable[[CheckpointEngine], str] = lambda _: ""
+    unsupported_reason: Callable[[CheckpointEngine], str] = lambda _: ""
     """Why it cannot hold this model, in words that follow its name."""
 
 
-def _write_onnx(source: Source, path: Path, int8: bool = False) -> None:
+def _write_onnx(source: ExportSource, path: Path, int8: bool = False) -> None:
     from lm.export.int8 import quantised
 
     path.write_bytes((quantised(source.onnx) if int8 else source.onnx).SerializeToString())
 
 
-def _check_onnx(source: Source, path: Path) -> Agreement:
+def _check_onnx(source: ExportSource, path: Path) -> Parity:
     with quiet():
         from lm.inference.onnx_engine import session
 
@@ -66,12 +66,17 @@ def _check_onnx(source: Source, path: Path) -> Agreement:
 
 
 def _sherpa(kind: str) -> Format:
-    def call(verb: str, source: Source, path: Path) -> Any:
+    def call(verb: str, source: ExportSource, path: Path) -> Any:
         return getattr(importlib.import_module("lm.export.sherpa"), f"{verb}_{kind}")(source, path)
 
     write, check = functools.partial(call, "write"), functools.partial(call, "check")
     return Format(
-        write, check, ONNX_MODULES, "onnx", needs_tokens=True, obstacle=needs_a_language_model
+        write,
+        check,
+        ONNX_MODULES,
+        "onnx",
+        needs_tokens=True,
+        unsupported_reason=needs_a_language_model,
     )
 
 
@@ -85,7 +90,10 @@ _ONNX = Format(_write_onnx, _check_onnx, ONNX_MODULES, "onnx")
 FORMATS = {
     "savedmodel": Format(saved_model.write, saved_model.check, is_one_buffer=False),
     "keras": Format(
-        stock_keras.write, stock_keras.check, obstacle=stock_keras.obstacle, is_one_buffer=False
+        stock_keras.write,
+        stock_keras.check,
+        unsupported_reason=stock_keras.unsupported_reason,
+        is_one_buffer=False,
     ),
     "litert": _LITERT,
     "litert_int8": _in_int8(_LITERT, litert.write),
@@ -103,7 +111,7 @@ def _chosen(config: Config, engine: CheckpointEngine) -> list[str]:
     usual = [name for name, each in FORMATS.items() if settings.tokens or not each.needs_tokens]
     for name in settings.formats or usual:
         problem = ""
-        if reason := FORMATS[name].obstacle(engine):
+        if reason := FORMATS[name].unsupported_reason(engine):
             problem = f"{name} {reason}"
         elif not machine.installed(*FORMATS[name].modules):
             problem = machine.advice(name, FORMATS[name].extra)
@@ -120,7 +128,7 @@ def _chosen(config: Config, engine: CheckpointEngine) -> list[str]:
     return chosen
 
 
-def _write_and_check(name: str, source: Source, draft: Path, folder: Path) -> dict[str, Any]:
+def _write_and_check(name: str, source: ExportSource, draft: Path, folder: Path) -> dict[str, Any]:
     try:
         FORMATS[name].write(source, draft)
     except tf.errors.OpError as error:  # A full disk, among others.
@@ -171,7 +179,7 @@ def _check_ids(origin: ModelFolder, engine: CheckpointEngine) -> NDArray[np.int3
 
 
 def export(
-    config: Config, origin: ModelFolder, engine: CheckpointEngine, saved: Stored
+    config: Config, origin: ModelFolder, engine: CheckpointEngine, saved: StoredModel
 ) -> dict[str, Any]:
     """`engine` is on the CPU. The export folder changes only once every format has passed its check."""
     tokenizer = origin.tokenizer
@@ -189,7 +197,7 @@ def export(
         shipped = privacy.tokenizer_to_ship(origin.corpus, config, engine.words_seen())
     saved = saved._replace(validation=card.figures(saved.validation))
     check = privacy.Check(config, shipped)
-    source = Source(engine, ids, token_map)
+    source = ExportSource(engine, ids, token_map)
 
     def add_tuned_weights(work: Path) -> None:
         earlier = folder / COUNTS

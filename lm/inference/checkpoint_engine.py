@@ -11,7 +11,7 @@ import numpy as np
 
 from lm.config import Config
 from lm.data.text.tokenizer import UNK, Floats, Ids, Tokenizer
-from lm.evaluation.perplexity import LONG_WINDOW, Scorer, Window
+from lm.evaluation.perplexity import LONG_WINDOW, ScoredWindow, Scorer
 from lm.evaluation.segments import Segments
 from lm.inference.engines import MAX_TREE_SEGMENTS, Engine, Picked, Scores
 from lm.kernels.softmax import FEW_TOKENS
@@ -21,11 +21,11 @@ from lm.tasks.classifier import pooling
 from lm.tasks.classifier.examples import encode_document
 from lm.tasks.classifier.passes import TextReader
 from lm.tasks.classifier.pooling import classifier_spec
-from lm.util.framework import exact_float32, forgetting_gradients, tf
+from lm.util.framework import exact_float32, tf, without_registering_gradients
 from lm.util.tensors import Params, Tensor, compiled
 
 
-class Evaluated(NamedTuple):
+class ReferenceScores(NamedTuple):
     """Some entries of `step`'s `[T, B, outputs]` log-probabilities, as evaluation works them out."""
 
     places: tuple[Ids, Ids, Ids]
@@ -54,7 +54,7 @@ class CheckpointEngine(Engine):
         """What an export holds: from `[B]` ids and a flat state, to log-probabilities and the next state."""
 
     @abstractmethod
-    def evaluated(self, ids: Ids) -> Evaluated:
+    def evaluated(self, ids: Ids) -> ReferenceScores:
         """For `[T + 1, B]` ids that begin with an end of line."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class CheckpointEngine(Engine):
     def _traced(self, function: Callable[..., Any], *more: Any) -> Any:
         """Not compiled: XLA would compile each batch size, and a shrinking beam meets them all."""
         types = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, self.state_size]), *more]
-        return tf.function(forgetting_gradients()(function), types, autograph=False)
+        return tf.function(without_registering_gradients()(function), types, autograph=False)
 
     @cached_property
     def _step(self) -> Any:
@@ -164,12 +164,12 @@ class NextTokenEngine(CheckpointEngine):
     def _details_of(self, params: Params, hidden: Tensor) -> Tensor:
         log_probs = self.spec.log_probs(params, hidden)
         terms = tf.stack(
-            [-log_probs, tf.zeros_like(log_probs) + self.tokenizer.ends_a_word.astype(np.float32)],
+            [-log_probs, tf.zeros_like(log_probs) + self.tokenizer.ends_word.astype(np.float32)],
             2,
         )
         return tf.reduce_sum(tf.exp(log_probs)[..., None] * terms, 1)
 
-    def _note_predictions(self, predictions: Floats, window: Window) -> None:
+    def _note_predictions(self, predictions: Floats, window: ScoredWindow) -> None:
         positions = window.positions.ravel()
         real = np.flatnonzero(positions >= 0)
         hidden = tf.reshape(window.hidden, [len(positions), -1])
@@ -179,14 +179,14 @@ class NextTokenEngine(CheckpointEngine):
                 self.params, tf.gather(hidden, some)
             ).numpy()
 
-    def evaluated(self, ids: Ids) -> Evaluated:
+    def evaluated(self, ids: Ids) -> ReferenceScores:
         starts = np.arange(0, ids.size, len(ids))
         scores = self._in_windows(
             ids.T.ravel(), np.stack([starts + 1, starts + len(ids)], 1), False
         )
         log_probs = scores.log_probs.reshape(ids.T.shape).T[1:].ravel()
         times, rows = np.indices(ids[1:].shape).reshape(2, -1)
-        return Evaluated(
+        return ReferenceScores(
             (times, rows, ids[1:].ravel()), log_probs, np.full_like(log_probs, 1 / len(times))
         )
 
@@ -241,7 +241,7 @@ class ClassEngine(CheckpointEngine):
         """The `[B, classes]` log-probabilities are of the texts that end with `ids`."""
         layers, count, total, peak = tf.split(state, self._sizes, 1)
         x, after = self.network.layers(params, ids, split_state(self.spec, layers))
-        before_any = (1 - tf.minimum(count, 1.0)) * pooling.BELOW_ALL
+        before_any = (1 - tf.minimum(count, 1.0)) * pooling.NEGATIVE_INFINITY
         pools = pooling.Pools(x, total + x, tf.maximum(peak + before_any, x))
         count = count + 1
         log_probs = pooling.log_probs(params, pooling.summary(self.spec, pools, count))
@@ -256,14 +256,14 @@ class ClassEngine(CheckpointEngine):
         log_probs = Engine.classify(self, [ids])[0].astype(float)
         return {"ids": ids[:-1].tolist(), "log_probs": log_probs.round(4).tolist()}
 
-    def evaluated(self, ids: Ids) -> Evaluated:
+    def evaluated(self, ids: Ids) -> ReferenceScores:
         """Each class counts by the checkpoint's own belief in it."""
         ends = np.linspace(1, len(ids) - 2, CHECKED_LENGTHS).astype(np.int64)
         log_probs = self.classify([row[1 : end + 1] for end in ends for row in ids.T])
         turns, rows, classes = np.indices((len(ends), ids.shape[1], self.spec.classes)).reshape(
             3, -1
         )
-        return Evaluated(
+        return ReferenceScores(
             (ends[turns], rows, classes),
             log_probs.ravel(),
             (np.exp(log_probs).ravel() / len(log_probs)).astype(np.float32),

@@ -18,13 +18,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lm.config.settings import MOST_SUGGESTIONS
+from lm.config.settings import MAX_SUGGESTIONS
 from lm.data.corpus import reading
 from lm.data.corpus.files import File
 from lm.data.text.numbers import SPACES, UNSPACED
 from lm.data.text.pieces import SPACE_MARK
 from lm.data.text.spoken import Spoken
-from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed, fold_case
+from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, fold_case, nfc
 from lm.inference.engines import CACHED_LOGITS, Engine, Node, run_batched
 from lm.util import console
 from lm.util.console import warn
@@ -34,7 +34,7 @@ from lm.util.errors import UserError
 # In a script without spaces, each token is a word.
 
 
-LONGEST = 40
+MAX_WORD_LENGTH = 40
 """Characters. A longer word gets no suggestion."""
 INVISIBLE = "\u034f\u115f\u1160\u17b4\u17b5\u3164\uffa0"
 """The letters and marks among Unicode's default ignorable code points."""
@@ -67,7 +67,7 @@ class Completion:
 
 def unfinished(text: str) -> str:
     """The word at the text's end, or as much of it as shows that it is too long."""
-    end = text[-LONGEST - 3 :]
+    end = text[-MAX_WORD_LENGTH - 3 :]
     return next((x[0] for x in UNFINISHED.finditer(end) if x.end() == len(end)), "")
 
 
@@ -107,7 +107,7 @@ class BlockList:
 
     def after(self, text: str) -> frozenset[str]:
         """The words that may not come next."""
-        end = text[max(0, len(text) - (LONGEST + 1) * self._most_before) :]
+        end = text[max(0, len(text) - (MAX_WORD_LENGTH + 1) * self._most_before) :]
         before = _words(end)
         endings = (before[start:] for start in range(len(before) + 1))
         return frozenset().union(*(self._last_words.get(x, ()) for x in endings))
@@ -131,7 +131,7 @@ def read_block_list(path: str | None, encoding: str) -> tuple[str, ...]:
     if not path:
         return ()
     file = File.on_disk(Path(path).expanduser(), path)
-    lines = tuple(reading.in_lines(reading.read_as_it_is(file, encoding)))
+    lines = tuple(reading.in_lines(reading.read_raw_text(file, encoding)))
     if not any(map(_words, lines)):
         warn(f"complete.block {path} is empty, so nothing is blocked.")
     others = [
@@ -198,41 +198,41 @@ Search = Generator[list[Node], list[Node], T]
 
 
 def forward_nodes(nodes: Iterable[Node]) -> Search[None]:
-    if unread := [node for node in dict.fromkeys(nodes) if not node.output]:
-        yield unread
+    if pending := [node for node in dict.fromkeys(nodes) if not node.output]:
+        yield pending
 
 
-class Context:
+class PromptCache:
     """One text that is being typed."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._ids: list[int] = []
-        self._trail: list[Node] = []
+        self._path: list[Node] = []
         """The nodes of the last of those."""
 
     def after(self, ids: list[int]) -> Search[Node]:
         same = [*map(operator.eq, self._ids, ids), False]
         known = same.index(False)
-        trail = self._trail[: max(0, known - len(self._ids) + len(self._trail))]
-        if not trail or len(ids) - known > KEPT_TOKENS:
-            start = known if trail else 0
-            state = trail[-1].state[None] if trail else self._engine.zero_state()
+        path_nodes = self._path[: max(0, known - len(self._ids) + len(self._path))]
+        if not path_nodes or len(ids) - known > KEPT_TOKENS:
+            start = known if path_nodes else 0
+            state = path_nodes[-1].state[None] if path_nodes else self._engine.zero_state()
             known = max(start, len(ids) - KEPT_TOKENS) + 1
             if known - 1 > start:
                 state = self._engine.prefill(np.array(ids[start : known - 1]), state)
-            trail = [Node(ids[known - 1], state[0])]
-            yield trail[:]
+            path_nodes = [Node(ids[known - 1], state[0])]
+            yield path_nodes[:]
         for token in ids[known:]:
-            trail.append(trail[-1].child(token))
-            trail[-2].children = {}
-            yield from forward_nodes(trail[-1:])
+            path_nodes.append(path_nodes[-1].child(token))
+            path_nodes[-2].children = {}
+            yield from forward_nodes(path_nodes[-1:])
         self._ids = ids
-        self._trail = trail[-KEPT_TOKENS:]
-        return trail[-1]
+        self._path = path_nodes[-KEPT_TOKENS:]
+        return path_nodes[-1]
 
 
-class WholeWords:
+class WordSearch:
     """Completion where each token is a word, perhaps with punctuation on it."""
 
     def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
@@ -260,9 +260,9 @@ class WholeWords:
         )
 
     def __call__(
-        self, context: Context, before: str, start: str, k: int, blocked: frozenset[str]
+        self, context: PromptCache, before: str, start: str, k: int, blocked: frozenset[str]
     ) -> Search[list[Completion]]:
-        tokens = self._tokenizer.cut(f"\n{before}a")
+        tokens = self._tokenizer.tokenize(f"\n{before}a")
         ids, numbers, words = self._words(tokens.pop()[:-1], start)
         tokens = [self._respelt.get(x, x) for x in tokens]
         node = yield from context.after(self._tokenizer.lookup(tokens).tolist())
@@ -283,12 +283,12 @@ class WholeWords:
 # words are likelier than all that is left to try.
 
 
-MOST_TRIES = 200
+MAX_TRIES = 200
 """For each wanted word. This ends the search among a garbled word's countless equal endings."""
-WAYS_TO_A_PLACE = 4
+CANDIDATES_PER_POSITION = 4
 
 
-class Way(NamedTuple):
+class Candidate(NamedTuple):
     """Some tokens after the context."""
 
     prob: float
@@ -313,7 +313,7 @@ def _decoded(text: bytes) -> str:
     return text.decode(errors="replace").replace("\ufffd", "a")
 
 
-class Spelling:
+class SubwordSearch:
     def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
         self._tokenizer = tokenizer
         self._apostrophe = apostrophe
@@ -325,21 +325,23 @@ class Spelling:
         self._ending = (~goes_on).astype(np.float32)
         self._going_on = np.flatnonzero(goes_on)
         self._word_starts = np.flatnonzero([bool(WORD.match(x)) for x in texts])
-        self._cut = functools.lru_cache(1 << 14)(self._ids_of)
-        self._has_one_cut = bool(tokenizer.piece_model) and not tokenizer.spaces_follow
+        self._encode = functools.lru_cache(1 << 14)(self._ids_of)
+        self._has_one_tokenization = (
+            bool(tokenizer.piece_model) and not tokenizer.whitespace_as_suffix
+        )
 
     def _ids_of(self, text: str) -> tuple[int, ...]:
-        return tuple(self._tokenizer.lookup(self._tokenizer.cut(text)).tolist())
+        return tuple(self._tokenizer.lookup(self._tokenizer.tokenize(text)).tolist())
 
-    def _is_its_cut(self, ids: tuple[int, ...], text: bytes, stem: str) -> bool:
+    def _is_canonical(self, ids: tuple[int, ...], text: bytes, stem: str) -> bool:
         """A prefix of a word's tokenization is that prefix's own tokenization, so no other need be tried."""
         try:
             written = text.decode()
         except UnicodeError:
             return True
-        if not self._has_one_cut or not written.strip():
+        if not self._has_one_tokenization or not written.strip():
             return True
-        return self._cut(stem + written)[-len(ids) :] == ids
+        return self._encode(stem + written)[-len(ids) :] == ids
 
     def _context_and_lead(self, before: str, start: str) -> tuple[list[int], str, bytes]:
         """The word may share a token with what stands before it, such as its space. So that *lead* is left
@@ -347,7 +349,7 @@ class Spelling:
         tokenizer = self._tokenizer
         probe = (start or "a").encode()
         texts = self._vocabulary.texts
-        tokens = tokenizer.cut(f"\n{before}{start or 'a'}")
+        tokens = tokenizer.tokenize(f"\n{before}{start or 'a'}")
         tail = b""
         while len(tail.rstrip(b" ")) <= len(probe) and tokens[-1] != EOS:
             if tail.startswith(probe) and tokens[-1] not in tokenizer.index:
@@ -355,41 +357,51 @@ class Spelling:
             tail = _text_of(tokens.pop(), bool(tokenizer.piece_model)) + tail
         ids = tokenizer.lookup(tokens).tolist()
         lead = tail.rstrip(b" ").removesuffix(probe)
-        stem = b"".join(texts[x] for x in ids[-LONGEST:]).rpartition(b"\n")[2].rpartition(b" ")[2]
+        stem = (
+            b"".join(texts[x] for x in ids[-MAX_WORD_LENGTH:])
+            .rpartition(b"\n")[2]
+            .rpartition(b" ")[2]
+        )
         return ids, stem.decode(errors="ignore"), lead
 
-    def _ways_through(self, root: Node, typed: bytes, stem: str) -> Search[list[tuple[Way, Ids]]]:
+    def _prefix_candidates(
+        self, root: Node, typed: bytes, stem: str
+    ) -> Search[list[tuple[Candidate, Ids]]]:
         """Those that spell some of what is typed, each with the tokens that would spell all the rest."""
-        ways = {0: [Way(1.0, root, (), b"")]}
+        candidates = {0: [Candidate(1.0, root, (), b"")]}
         found = []
         for place in range(max(1, len(typed))):
-            here = sorted(ways.get(place, ()), key=lambda way: -way.prob)[:WAYS_TO_A_PLACE]
-            yield from forward_nodes(way.node for way in here)
-            for way in here:
+            here = sorted(candidates.get(place, ()), key=lambda candidate: -candidate.prob)[
+                :CANDIDATES_PER_POSITION
+            ]
+            yield from forward_nodes(candidate.node for candidate in here)
+            for candidate in here:
                 if len(tokens := self._vocabulary.with_prefix(typed[place:])):
-                    found.append((way, tokens))
+                    found.append((candidate, tokens))
                 for stop in range(place + 1, len(typed)):
                     for token in self._vocabulary.spelt(typed[place:stop]).tolist():
-                        if self._is_its_cut(ids := (*way.ids, token), typed[:stop], stem):
-                            prob = way.prob * math.exp(way.node.log_probs[token])
-                            ways.setdefault(stop, []).append(
-                                Way(prob, way.node.child(token), ids, typed[:stop])
+                        if self._is_canonical(ids := (*candidate.ids, token), typed[:stop], stem):
+                            prob = candidate.prob * math.exp(candidate.node.log_probs[token])
+                            candidates.setdefault(stop, []).append(
+                                Candidate(prob, candidate.node.child(token), ids, typed[:stop])
                             )
         return found
 
     def __call__(
-        self, context: Context, before: str, start: str, k: int, blocked: frozenset[str]
+        self, context: PromptCache, before: str, start: str, k: int, blocked: frozenset[str]
     ) -> Search[list[Completion]]:
         ids, stem, lead = self._context_and_lead(before, start)
         root = yield from context.after(ids)
-        entries = yield from self._ways_through(root, lead + start.encode(), stem)
-        queue: list[tuple[float, int, int, Way, Iterator[tuple[float, int]]]] = []
+        entries = yield from self._prefix_candidates(root, lead + start.encode(), stem)
+        queue: list[tuple[float, int, int, Candidate, Iterator[tuple[float, int]]]] = []
         found = Counter[str]()
         order = itertools.count()
 
-        def offer(way: Way, tokens: Iterator[tuple[float, int]]) -> None:
+        def offer(candidate: Candidate, tokens: Iterator[tuple[float, int]]) -> None:
             for prob, token in itertools.islice(tokens, 1):
-                heapq.heappush(queue, (-way.prob * prob, next(order), token, way, tokens))
+                heapq.heappush(
+                    queue, (-candidate.prob * prob, next(order), token, candidate, tokens)
+                )
 
         def note(text: bytes, prob: float, is_whole: bool) -> None:
             spelt = with_apostrophe(text[len(lead) :].decode(errors="replace"), self._apostrophe)
@@ -397,34 +409,40 @@ class Spelling:
             if word and word[0].startswith(start) and not is_blocked(word[0], blocked):
                 found[word[0]] += prob  # type: ignore[assignment]
 
-        for way, tokens in entries:
-            offer(way, way.next_tokens(tokens))
-        tries = min(MOST_TRIES * k, max(8 * k, CACHED_LOGITS // len(self._ending)))
+        for candidate, tokens in entries:
+            offer(candidate, candidate.next_tokens(tokens))
+        tries = min(MAX_TRIES * k, max(8 * k, CACHED_LOGITS // len(self._ending)))
         to_beat = 0.0
         while tries > 0 and queue and -queue[0][0] > to_beat:
-            batch: list[Way] = []
+            batch: list[Candidate] = []
             while len(batch) < k + (not to_beat) and tries > 0 and queue and -queue[0][0] > to_beat:
-                negated, _, token, way, others = heapq.heappop(queue)
-                offer(way, others)
-                text = way.text + self._vocabulary.texts[token]
-                path = (*way.ids, token)
+                negated, _, token, candidate, others = heapq.heappop(queue)
+                offer(candidate, others)
+                text = candidate.text + self._vocabulary.texts[token]
+                path = (*candidate.ids, token)
                 spelt = _decoded(text[len(lead) :])
                 tries = tries - 1
                 if not UNFINISHED.fullmatch(spelt):
                     note(text, -negated, is_whole=False)
-                elif len(spelt) <= LONGEST and self._is_its_cut(path, text, stem):
-                    batch.append(Way(-negated, way.node.child(token), path, text))
-            yield from forward_nodes(way.node for way in batch)
-            endings = [way.prob * float(np.exp(way.node.log_probs) @ self._ending) for way in batch]
-            for way, ending in zip(batch, endings, strict=True):
-                note(way.text, ending, is_whole=True)
+                elif len(spelt) <= MAX_WORD_LENGTH and self._is_canonical(path, text, stem):
+                    batch.append(Candidate(-negated, candidate.node.child(token), path, text))
+            yield from forward_nodes(candidate.node for candidate in batch)
+            endings = [
+                candidate.prob * float(np.exp(candidate.node.log_probs) @ self._ending)
+                for candidate in batch
+            ]
+            for candidate, ending in zip(batch, endings, strict=True):
+                note(candidate.text, ending, is_whole=True)
             to_beat = found.most_common(k)[-1][1] if len(found) >= k else 0.0
-            for way, ending in zip(batch, endings, strict=True):
-                if len(way.text) == len(lead):
-                    offer(way, way.next_tokens(self._word_starts))
-                elif way.prob - ending > to_beat or not to_beat:
-                    offer(way, way.next_tokens(self._going_on))
-        total = sum(way.prob * float(np.exp(way.node.log_probs[ids]).sum()) for way, ids in entries)
+            for candidate, ending in zip(batch, endings, strict=True):
+                if len(candidate.text) == len(lead):
+                    offer(candidate, candidate.next_tokens(self._word_starts))
+                elif candidate.prob - ending > to_beat or not to_beat:
+                    offer(candidate, candidate.next_tokens(self._going_on))
+        total = sum(
+            candidate.prob * float(np.exp(candidate.node.log_probs[ids]).sum())
+            for candidate, ids in entries
+        )
         return [Completion(word, min(1.0, x / total)) for word, x in found.most_common(k) if x]
 
 
@@ -438,12 +456,12 @@ class Completer:
         self._tokenizer = tokenizer
         self._resets_at_eos = resets_at_eos
         self._apostrophe = first_apostrophe(tokenizer.tokens)
-        search = WholeWords if tokenizer.kind == "word" else Spelling
+        search = WordSearch if tokenizer.kind == "word" else SubwordSearch
         self._search = search(tokenizer, self._apostrophe)
         # An unfinished word is not yet what it seems: mr may become mrs.
         self._for_letters = Tokenizer("word", spoken=replace(tokenizer.spoken, spell_out=False))
         self._rewritten = functools.lru_cache(64)(self._rewrite)
-        self._context = Context(engine)
+        self._context = PromptCache(engine)
         self._lock = threading.Lock()
 
     def _rewrite(self, before: str) -> str:
@@ -455,7 +473,7 @@ class Completer:
         return text + " " * bool(lacks_gap)
 
     def search(
-        self, context: Context, text: str, end: int, k: int, blocked: frozenset[str]
+        self, context: PromptCache, text: str, end: int, k: int, blocked: frozenset[str]
     ) -> Search[list[Completion]]:
         """For `text[:end]`."""
         first = max(0, end // CONTEXT - 1) * CONTEXT
@@ -464,17 +482,17 @@ class Completer:
         text = with_apostrophe(text[first:end], self._apostrophe)
         text = GAP.sub(" ", text)
         start = unfinished(text)
-        if len(start) > LONGEST:
+        if len(start) > MAX_WORD_LENGTH:
             return []
         before = self._rewritten(text.removesuffix(start))
         if self._tokenizer.spoken.rules and start:
             *more, start = self._for_letters.rewrite(f"{start}x")[:-1].split(" ")
             before += "".join(f"{word} " for word in more)
-        return (yield from self._search(context, before, composed(start), k, blocked))
+        return (yield from self._search(context, before, nfc(start), k, blocked))
 
     def __call__(self, text: str, k: int, block: Iterable[str]) -> list[Completion]:
-        if not (isinstance(k, int) and 0 < k <= MOST_SUGGESTIONS):
-            raise UserError(f"k must be a whole number from 1 to {MOST_SUGGESTIONS}.")
+        if not (isinstance(k, int) and 0 < k <= MAX_SUGGESTIONS):
+            raise UserError(f"k must be a whole number from 1 to {MAX_SUGGESTIONS}.")
         entries = (block,) if isinstance(block, str) else tuple(block)
         text = text.replace("\r\n", "\n")
         start = unfinished(text)
@@ -495,16 +513,16 @@ class Completer:
 
 
 SPACE_AFTER = re.compile(r"[^\w\s]* ")
-MOST_LINES = 48
+MAX_LINES = 48
 KEYSTROKE_MEASURES = "keystroke_saving", "top_k_accuracy"
 
 
-def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int]]:
+def simulate_typing(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int]]:
     """The keystrokes saved, the words, and how many of those were offered before their first letter."""
-    context = Context(completer.engine)
+    context = PromptCache(completer.engine)
     saved = 0
     count = 0
-    foreseen = 0
+    predicted = 0
     line = with_apostrophe(line)
     place = 0
     while match := WORD.search(line, place):
@@ -520,15 +538,15 @@ def typed(completer: Completer, line: str, k: int) -> Search[tuple[int, int, int
             if fit or not is_spaced:
                 place = start + max(map(len, fit), default=1)
                 saved += bool(fit) * (place - end - 1 + bool(SPACE_AFTER.match(line, place)))
-                foreseen += bool(fit) and end == start
+                predicted += bool(fit) and end == start
                 break
-    return saved, count, foreseen
+    return saved, count, predicted
 
 
 def keystroke_savings(
     completer: Completer, lines: Sequence[str], k: int, width: int
 ) -> dict[str, float]:
-    searches = (typed(completer, line, k) for line in lines)
+    searches = (simulate_typing(completer, line, k) for line in lines)
     totals = np.zeros(3)
     done = 0
     with console.progress("Typing", characters := sum(map(len, lines))) as show:
@@ -549,6 +567,6 @@ def measure_keystrokes(
         is_rewritten = True
     if is_rewritten:
         tokenizer = replace(tokenizer, replacements=(), spoken=Spoken())
-    width = min(MOST_LINES, max(1, CACHED_LOGITS // KEPT_TOKENS // len(tokenizer)))
+    width = min(MAX_LINES, max(1, CACHED_LOGITS // KEPT_TOKENS // len(tokenizer)))
     completer = Completer(tokenizer, engine, resets_at_eos=True)
-    return keystroke_savings(completer, composed(text).split("\n"), k, width)
+    return keystroke_savings(completer, nfc(text).split("\n"), k, width)

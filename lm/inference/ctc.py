@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lm.data.text.pieces import SPACE_MARK
 from lm.data.text.tokenizer import UNK, Tokenizer, fold_case
 from lm.inference.engines import run_batched
-from lm.inference.fusion import History, Request, WordByWord, unrolled
+from lm.inference.fusion import History, Request, WordScorer, unrolled
 from lm.inference.nbest import Hypothesis, errors_of, has_no_spaces
 from lm.inference.rescore import Features, RescoringWeights, tune_weights
 from lm.util.errors import UserError
@@ -65,7 +65,7 @@ class Alphabet:
                     f'" " for the label between words, or {SPACE_MARK} before each piece that begins one.'
                 )
         self.texts = ["", "", *texts]
-        self.ends_a_word = [False, True, *begins]
+        self.ends_word = [False, True, *begins]
 
     def merged(self, probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
         """From `[frames, columns]` to `[frames, texts]`."""
@@ -247,8 +247,8 @@ def probabilities(frames: Frames) -> NDArray[np.float64]:
 # A search that charged for a word only at its end would keep the beams that put off ending one.
 
 
-LONGEST = 30
-MOST_LETTERS = 4 * LONGEST
+MAX_WORD_LENGTH = 30
+MAX_LETTERS = 4 * MAX_WORD_LENGTH
 """Those of a word after these change no look-ahead score."""
 
 
@@ -266,7 +266,7 @@ class LookAhead:
         sums = Counter[str]()
         seen = [1] * len(tokenizer) if counts is None else counts.tolist()
         for token, count in zip(tokenizer.tokens, seen, strict=True):
-            for start in itertools.accumulate(fold_case(token)[:LONGEST]) if count else ():
+            for start in itertools.accumulate(fold_case(token)[:MAX_WORD_LENGTH]) if count else ():
                 sums[start] += count
         total = math.log(sum(seen))
         self._unigram_nlls = {start: total - math.log(count) for start, count in sums.items()}
@@ -289,7 +289,7 @@ class LookAhead:
 
     def __call__(self, letters: str) -> tuple[float, float]:
         """The word's unigram negative log-probability, and how likely it is to be an unseen one."""
-        unigram_nll, last, breaks = self._look_ahead_score(fold_case(letters)[:MOST_LETTERS])
+        unigram_nll, last, breaks = self._look_ahead_score(fold_case(letters)[:MAX_LETTERS])
         unseen_prob = 0 if self._kind == "char" else min(1, breaks / 2)
         return unigram_nll + self._unigram_nlls.get(last, self._of_unknown), unseen_prob
 
@@ -301,55 +301,55 @@ class LookAhead:
 MARGIN = 5.0
 """Once a search has outgrown its beam, it also drops what is this many nats behind the best. On
 the benchmark's tuning utterances, 8 took twice as long for the same errors, and 4 added some."""
-SIDE_BY_SIDE = 64
-MOST_BEAM = 100_000
+UTTERANCES_PER_BATCH = 64
+MAX_BEAM = 100_000
 WORD_END, TUNING_ROUNDS = 1, 5
-CONTEXT_LEAVES = 0.6
+UNIGRAM_SCALE = 0.6
 """Of a word's cost by frequency alone, a little less than what the model will charge."""
 
 
 @dataclass(eq=False, slots=True)
-class Context:
+class WordPrefix:
     """Finished words. It refers to longer ones only, so it is freed once no beam can come to it."""
 
     history: History
     total: float
-    longer: dict[str, "Context"] = field(default_factory=dict)
+    longer: dict[str, "WordPrefix"] = field(default_factory=dict)
 
 
-Prefix = tuple[Context, str, str, int]
+Prefix = tuple[WordPrefix, str, str, int]
 """The finished words; one more, if the model has not yet been asked about it; the unfinished one; and
 the last label."""
 Beams = dict[Prefix, tuple[float, float, float]]
 """The probabilities of its frames so far with a final blank and without, and its share of the best total."""
 
 
-class Ending(NamedTuple):
+class FinalScores(NamedTuple):
     acoustic_score: float
     terms: RescoringWeights
 
 
-Endings = dict[str, Ending]
+NBest = dict[str, FinalScores]
 """An utterance's texts, the best first."""
 
 
 @dataclass(frozen=True)
 class Decoder:
     alphabet: Alphabet
-    words: WordByWord
+    words: WordScorer
     look_ahead: LookAhead
     weights: RescoringWeights
     beam: int
 
-    def __call__(self, utterances: Iterable[Frames]) -> list[Endings]:
-        if not (isinstance(self.beam, int | np.integer) and 0 < self.beam <= MOST_BEAM):
-            raise UserError(f"beam must be a whole number from 1 to {MOST_BEAM:,}.")
+    def __call__(self, utterances: Iterable[Frames]) -> list[NBest]:
+        if not (isinstance(self.beam, int | np.integer) and 0 < self.beam <= MAX_BEAM):
+            raise UserError(f"beam must be a whole number from 1 to {MAX_BEAM:,}.")
         look_ahead_score = functools.lru_cache(1 << 17)(self._look_ahead_score)
         searches = (
             self._search(self.alphabet.merged(probabilities(x)), look_ahead_score)
             for x in utterances
         )
-        results = dict(run_batched(searches, self.words.extended, SIDE_BY_SIDE))
+        results = dict(run_batched(searches, self.words.extended, UTTERANCES_PER_BATCH))
         return [results[number] for number in sorted(results)]
 
     def _look_ahead_score(self, letters: str) -> float:
@@ -358,7 +358,7 @@ class Decoder:
             return 0.0
         unigram_nll, unseen_prob = self.look_ahead(spelt(letters))
         return self.weights.total(
-            RescoringWeights(-CONTEXT_LEAVES * unigram_nll, 1, -unseen_prob, 0, 0, unigram_nll)
+            RescoringWeights(-UNIGRAM_SCALE * unigram_nll, 1, -unseen_prob, 0, 0, unigram_nll)
         )
 
     def _following(
@@ -366,7 +366,7 @@ class Decoder:
     ) -> dict[Prefix, list[float]]:
         """After one more frame, whose `labels` come with their probabilities, the likeliest first."""
         texts = self.alphabet.texts
-        ends_a_word = self.alphabet.ends_a_word
+        ends_word = self.alphabet.ends_word
         following: defaultdict[Prefix, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for prefix, (in_blank, in_label, share) in beams.items():
             context, _, partial, last = prefix
@@ -381,7 +381,7 @@ class Decoder:
                     following[prefix][1] += in_label * p
                     if not (prob := in_blank * p):
                         continue
-                if not (partial and ends_a_word[label]):
+                if not (partial and ends_word[label]):
                     following[context, "", partial + texts[label], label][1] += prob
                 elif known := context.longer.get(partial):
                     following[known, "", texts[label], label][1] += prob
@@ -391,9 +391,9 @@ class Decoder:
 
     def _search(
         self, frames: NDArray[np.float64], look_ahead_score: Callable[[str], float]
-    ) -> Generator[list[Request], list[History], Endings]:
+    ) -> Generator[list[Request], list[History], NBest]:
         """It yields whenever it needs words scored, which is only once they are in the beam."""
-        beams: Beams = {(Context(self.words.start, 0.0), "", "", WORD_END): (1.0, 0.0, 1.0)}
+        beams: Beams = {(WordPrefix(self.words.start, 0.0), "", "", WORD_END): (1.0, 0.0, 1.0)}
         scale = floor = 0.0
         is_silent = False
 
@@ -403,7 +403,7 @@ class Decoder:
                     math.log(a + b)
                     + x[0].total
                     + look_ahead_score(x[1])
-                    + look_ahead_score(x[2][:MOST_LETTERS]),
+                    + look_ahead_score(x[2][:MAX_LETTERS]),
                     x,
                 )
                 for x, (a, b) in probs.items()
@@ -427,7 +427,7 @@ class Decoder:
             if new := list(dict.fromkeys(x[:2] for _, x in scores if x[1])):
                 histories = yield [(context.history, spelt(word), False) for context, word in new]
                 for (context, word), history in zip(new, histories, strict=True):
-                    context.longer[word] = Context(history, self.weights.total(history.terms))
+                    context.longer[word] = WordPrefix(history, self.weights.total(history.terms))
                 following = {
                     (x[0].longer.get(x[1], x[0]), "", *x[2:]): following[x] for _, x in scores
                 }
@@ -449,7 +449,7 @@ class Decoder:
             lasts[text] = context.history, word, True
         histories = yield list(lasts.values())
         found = {
-            text: Ending(scale + math.log(probs[text]), x.terms)
+            text: FinalScores(scale + math.log(probs[text]), x.terms)
             for text, x in zip(lasts, histories, strict=True)
         }
         return dict(
@@ -476,7 +476,7 @@ class Decoder:
                 f"{len(utterances)} utterances and {len(references)} references."
             )
         weights = self.weights
-        found = [Endings() for _ in utterances]
+        found = [NBest() for _ in utterances]
         tried = dict[RescoringWeights, float]()
         while True:
             results = replace(self, weights=weights)(utterances)
@@ -484,7 +484,7 @@ class Decoder:
                 so_far.update(new)
             lists = {str(n): [Hypothesis(text, 0) for text in each] for n, each in enumerate(found)}
             errors = errors_of(lists, dict(zip(lists, references, strict=True)))
-            errors.check_hope("the references")
+            errors.check_references("the references")
             chosen = [
                 list(so_far).index(next(iter(new)))
                 for so_far, new in zip(found, results, strict=True)

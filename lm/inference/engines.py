@@ -37,7 +37,7 @@ class Scores(NamedTuple):
     """[ids]"""
     predictions: Floats | None
     """[ids, 2], if asked for. Of the distribution that predicted each token: its entropy, and its
-    probability of a token that `Tokenizer.ends_a_word`."""
+    probability of a token that `Tokenizer.ends_word`."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -198,7 +198,7 @@ class Engine(ABC):
         if not detailed:
             return log_probs[rows, targets], None, after
         probs = np.exp(log_probs)
-        both = [-(probs * log_probs).sum(1), (probs * self.tokenizer.ends_a_word).sum(1)]
+        both = [-(probs * log_probs).sum(1), (probs * self.tokenizer.ends_word).sum(1)]
         return log_probs[rows, targets], np.stack(both, 1)[rows], after
 
 

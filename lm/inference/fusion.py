@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import fold_case
 from lm.inference.engines import CACHED_LOGITS, Engine, Node
-from lm.inference.rescore import RescoringWeights, to_the_models_case, unigram_nlls
+from lm.inference.rescore import RescoringWeights, truecaser, unigram_nlls
 from lm.util.errors import UserError
 
-NOTHING = RescoringWeights(0, 0, 0, 0)
-FOR_A_SEARCH = {
+ZERO_TERMS = RescoringWeights(0, 0, 0, 0)
+DECODING_WEIGHTS = {
     "lm_weight": 0.35,
     "length_bonus": 0.0,
     "unknown_penalty": 4.5,
@@ -54,7 +54,7 @@ class History:
     ids: Chain[int] | None
     node: Node
     unseen_words: int = 0
-    terms: RescoringWeights = NOTHING
+    terms: RescoringWeights = ZERO_TERMS
     """What each of rescoring's weights multiplies."""
 
 
@@ -62,7 +62,7 @@ Request = tuple[History, str, bool]
 """A further word, which may be empty, and whether the line ends with it."""
 
 
-class WordByWord:
+class WordScorer:
     """A text's rescoring total, a word at a time, for many texts at once. Decoders search with this."""
 
     def __init__(
@@ -76,16 +76,16 @@ class WordByWord:
         self.tokenizer = tokenizer = engine.tokenizer
         self.engine = engine
         self.gap = gap
-        self._fold = to_the_models_case(engine, counts, letters)
+        self._fold = truecaser(engine, counts, letters)
         self._unigram_nlls = unigram_nlls(tokenizer, counts).tolist()
-        self._cut = functools.lru_cache(1 << 16)(self._ids_and_unseen)
+        self._encode = functools.lru_cache(1 << 16)(self._ids_and_unseen)
         self._cached: deque[weakref.ref[Node]] = deque()  # A pruned node is freed at once.
         self._max_cached = max(1, CACHED_LOGITS // len(tokenizer))
         self.start = History(None, None, Node(tokenizer.eos, engine.zero_state()[0]))
 
     def _ids_and_unseen(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], int]:
         text = self.tokenizer.rewrite(self._fold(self.gap.join(words)))
-        ids = self.tokenizer.lookup(self.tokenizer.cut(text))
+        ids = self.tokenizer.lookup(self.tokenizer.tokenize(text))
         return tuple(ids.tolist()), self.tokenizer.unseen_words(text, ids)
 
     def _with_word(self, history: History, word: str) -> tuple[History, tuple[int, ...], int]:
@@ -97,7 +97,7 @@ class WordByWord:
             return history, (), history.unseen_words
         if not self.tokenizer.replacements:
             last = history.words.last if history.words else ()
-            (before, old), (after, new) = self._cut(last), self._cut((*last, word))
+            (before, old), (after, new) = self._encode(last), self._encode((*last, word))
             if (before or not last) and after[: len(before)] == before:
                 return history, after[len(before) :], history.unseen_words + new - old
         ids, unseen = self._ids_and_unseen((*unrolled(history.words), word))
@@ -125,8 +125,8 @@ class WordByWord:
 
     def _advance(self, tokens: list[tuple[History, int]]) -> None:
         """Add one token to each new history, with one step of the model for all."""
-        unread = [node for node in dict.fromkeys(x.node for x, _ in tokens) if not node.output]
-        self._cached.extend(map(weakref.ref, self.engine.forward(unread)))
+        pending = [node for node in dict.fromkeys(x.node for x, _ in tokens) if not node.output]
+        self._cached.extend(map(weakref.ref, self.engine.forward(pending)))
         children: dict[tuple[Node, int], Node] = {}
         for history, token in tokens:
             node = history.node
@@ -144,7 +144,7 @@ class PyctcdecodeScorer:
     order = sys.maxsize
     """The decoder takes histories for equal if their last `order` words are."""
 
-    def __init__(self, words: WordByWord, weights: RescoringWeights, survives_a_fork: bool) -> None:
+    def __init__(self, words: WordScorer, weights: RescoringWeights, survives_a_fork: bool) -> None:
         self._words = words
         tokenizer = words.tokenizer
         self.lm_weight = weights.lm_weight

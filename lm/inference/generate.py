@@ -22,7 +22,7 @@ def draw(log_probs: NDArray[np.float32], settings: Generate, random: np.random.G
     return int(candidates[np.searchsorted(running, random.random() * running[-1], side="right")])
 
 
-class Generator:
+class TextGenerator:
     def __init__(self, scorer: LineScorer) -> None:
         self._scorer = scorer
         self._tokenizer = scorer.tokenizer
@@ -46,7 +46,9 @@ class Generator:
         """
         tokenizer = self._tokenizer
         leads = (
-            tokenizer.piece_model and not tokenizer.spaces_follow and tokenizer.begins_word.any()
+            tokenizer.piece_model
+            and not tokenizer.whitespace_as_suffix
+            and tokenizer.begins_word.any()
         )
         held_back = leads and prompt.endswith(" ")
         given = tokenizer.encode(prompt[:-1] if held_back else prompt).tolist()

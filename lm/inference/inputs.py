@@ -17,8 +17,8 @@ from lm.data.corpus.files import STDIN, File
 from lm.util.errors import UserError
 
 T = TypeVar("T")
-MOST_ITEMS = 1 << 14
-MOST_CHARACTERS = 1 << 21
+MAX_ITEMS = 1 << 14
+MAX_CHARACTERS = 1 << 21
 """No more is read ahead, so a fast writer is held back."""
 
 
@@ -33,7 +33,7 @@ class _ReadAhead(Generic[T]):
         self.error: Exception | None = None
 
     def _has_room(self) -> bool:
-        return len(self._items) < MOST_ITEMS and self._characters < MOST_CHARACTERS
+        return len(self._items) < MAX_ITEMS and self._characters < MAX_CHARACTERS
 
     def fill(self, items: Iterable[T], length: Callable[[T], int]) -> None:
         try:
@@ -66,7 +66,7 @@ class _ReadAhead(Generic[T]):
             self._changed.notify()
 
 
-def as_they_come(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+def available_batches(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
     """Input whose writer may wait for an answer: what has come is answered, and no more is waited for.
 
     Batches of all that came while the last was in use: one line from a writer that waits, and thousands
@@ -82,7 +82,7 @@ def as_they_come(items: Iterable[T], length: Callable[[T], int]) -> Iterator[lis
         raise ahead.error
 
 
-Source = str | Path | Iterable[Mapping[str, Any]] | None
+InputSource = str | Path | Iterable[Mapping[str, Any]] | None
 
 
 def file_named(name: str | None) -> File:
@@ -94,7 +94,7 @@ def file_named(name: str | None) -> File:
     return File.on_disk(path, name)
 
 
-def is_pipe(source: Source) -> bool:
+def is_pipe(source: InputSource) -> bool:
     """Or a terminal or a socket: whatever may have more to come."""
     if source is None or isinstance(source, str | Path):
         file = file_named(str(source) if source else None)
@@ -122,7 +122,7 @@ def _item(record: reading.Record, fields: Sequence[str]) -> Item:
     return Item(record[1], [reading.text_of(record, field) for field in fields], True)
 
 
-def records(source: Source, encoding: str, fields: Sequence[str]) -> Iterator[Item]:
+def records(source: InputSource, encoding: str, fields: Sequence[str]) -> Iterator[Item]:
     """Each row of a table, or each line of plain text."""
     if not (source is None or isinstance(source, str | Path)):
         for number, record in enumerate(source, 1):
@@ -140,11 +140,11 @@ def records(source: Source, encoding: str, fields: Sequence[str]) -> Iterator[It
             yield from (Item({"text": x}, [x], False) for x in reading.in_lines(map(str, content)))
 
 
-def batches(source: Source, encoding: str, fields: Sequence[str]) -> Iterator[Iterable[Item]]:
+def batches(source: InputSource, encoding: str, fields: Sequence[str]) -> Iterator[Iterable[Item]]:
     """The `records`, in batches that can each be read to its end without waiting for a pipe's writer."""
     found = records(source, encoding, fields)
     if is_pipe(source):
-        yield from as_they_come(found, lambda item: sum(map(len, item.texts)))
+        yield from available_batches(found, lambda item: sum(map(len, item.texts)))
     else:
         yield found
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lm.data.corpus import reading
 from lm.data.corpus.files import STDIN, File
 from lm.data.corpus.splits import natural
-from lm.data.corpus.transcripts import TRN_LINE, Choice, Marked, Words, as_said, marked
+from lm.data.corpus.transcripts import TRN_LINE, Alternation, Marked, Words, marked, spoken_text
 from lm.data.text.tokenizer import fold_case
 from lm.util.console import say, warn
 from lm.util.errors import UserError
@@ -44,7 +44,7 @@ Lists = dict[str, list[Hypothesis]]
 """By utterance. Each begins with the recogniser's own choice."""
 
 
-class Found(NamedTuple):
+class ListEntry(NamedTuple):
     utterance: str
     rank: int | None
     place: Path | str
@@ -52,7 +52,7 @@ class Found(NamedTuple):
 
 
 def text_of(path: Path, encoding: str) -> Iterator[str]:
-    return reading.read_as_it_is(File.on_disk(path, str(path)), encoding)
+    return reading.read_raw_text(File.on_disk(path, str(path)), encoding)
 
 
 def by_id(lines: Iterable[str], path: Path) -> dict[str, str]:
@@ -89,20 +89,20 @@ def _in_order(folder: Path, pattern: str) -> list[Path]:
     return sorted(folder.rglob(pattern), key=lambda path: natural(str(path)))
 
 
-def _espnet(folder: Path, encoding: str) -> Iterator[Found]:
+def _espnet(folder: Path, encoding: str) -> Iterator[ListEntry]:
     for home in _in_order(folder, "[0-9]*best_recog"):
         texts = _table(home / "text", encoding)
         rank = natural(home.name)[1]
         scores = _numbers(home / "score", texts, encoding)
         for (key, text), score in zip(texts.items(), scores, strict=True):
-            yield Found(key, rank, home, Hypothesis(text, score))
+            yield ListEntry(key, rank, home, Hypothesis(text, score))
 
 
 def _one_of(home: Path, names: Iterable[str]) -> Path | None:
     return next((home / name for name in names if (home / name).exists()), None)
 
 
-def _kaldi_job(home: Path, encoding: str, needs_graph: bool) -> Iterator[Found]:
+def _kaldi_job(home: Path, encoding: str, needs_graph: bool) -> Iterator[ListEntry]:
     """`nbest-to-linear` writes costs, under the utterance's id with `-RANK` added."""
     words, acoustic = _one_of(home, KALDI_WORDS), _one_of(home, KALDI_ACOUSTIC)
     if not (words and acoustic):
@@ -124,10 +124,10 @@ def _kaldi_job(home: Path, encoding: str, needs_graph: bool) -> Iterator[Found]:
     for (key, text), cost, *graph_costs in zip(texts.items(), *costs, strict=True):
         utterance, _, rank = key.rpartition("-")
         hypothesis = Hypothesis(text, -KALDI_ACOUSTIC_SCALE * cost, -sum(graph_costs))
-        yield Found(utterance, int(rank), home, hypothesis)
+        yield ListEntry(utterance, int(rank), home, hypothesis)
 
 
-def _kaldi(folder: Path, encoding: str, needs_graph: bool) -> Iterator[Found]:
+def _kaldi(folder: Path, encoding: str, needs_graph: bool) -> Iterator[ListEntry]:
     costs = (path for name in KALDI_ACOUSTIC for path in _in_order(folder, name))
     for home in dict.fromkeys(path.parent for path in costs):
         yield from _kaldi_job(home, encoding, needs_graph)
@@ -140,7 +140,7 @@ def _field(record: Record, names: tuple[str, ...], place: str) -> Any:
     raise UserError(f"{place} has no '{names[0]}'. A hypothesis needs id, text and acoustic_score.")
 
 
-def _from_records(records: Iterable[tuple[str, Record]]) -> Iterator[Found]:
+def _from_records(records: Iterable[tuple[str, Record]]) -> Iterator[ListEntry]:
     for place, record in records:
         utterance, score = _field(record, ID_FIELDS, place), _field(record, SCORE_FIELDS, place)
         if not isinstance(utterance, str | int):
@@ -155,16 +155,16 @@ def _from_records(records: Iterable[tuple[str, Record]]) -> Iterator[Found]:
         whole = record | {"id": utterance, "acoustic_score": score}
         hypothesis = Hypothesis(" ".join(text.split()), float(score), record=whole)
         rank = record["rank"] if type(record.get("rank")) is int else None
-        yield Found(
+        yield ListEntry(
             reading.text_value(str(utterance), "id", place).strip(), rank, place, hypothesis
         )
 
 
-def _ranked(found: list[Found]) -> list[Hypothesis]:
+def _ranked(found: list[ListEntry]) -> list[Hypothesis]:
     """A recogniser need not rank by the score that it writes: ESPnet's transducers do not."""
     if any(each.rank is None for each in found):
         return sorted((each.hypothesis for each in found), key=lambda x: -x.acoustic_score)
-    by_rank: dict[int, Found] = {}
+    by_rank: dict[int, ListEntry] = {}
     for each in found:
         if (other := by_rank.setdefault(each.rank or 0, each)) is not each:
             raise UserError(
@@ -186,7 +186,7 @@ def read_lists(
     elif source == "-" or path.exists():
         file = STDIN if source == "-" else File.on_disk(path, str(path))
         found = [
-            *_from_records(reading.json_records(reading.read_as_it_is(file, encoding), file.name))
+            *_from_records(reading.json_records(reading.read_raw_text(file, encoding), file.name))
         ]
     else:
         raise UserError(f"--input {path} does not exist.")
@@ -195,7 +195,7 @@ def read_lists(
             f"{source} holds no hypotheses. Give ESPnet's logdir (with folders such as 1best_recog), a "
             "folder of Kaldi's words_text, ac_cost and lm_cost, or a JSON Lines file."
         )
-    groups: dict[str, list[Found]] = {}
+    groups: dict[str, list[ListEntry]] = {}
     for each in found:
         groups.setdefault(each.utterance, []).append(each)
     return {key: _ranked(group) for key, group in groups.items()}
@@ -317,7 +317,7 @@ def read_references(
 
 
 RESAMPLES = 2000
-HOPELESS_RATE = 80
+MAX_ORACLE_RATE = 80
 """Where even the best hypotheses have so many errors, the references are of something else."""
 Units = Callable[[str], list[str]]
 AN_ERROR = 1 << 32
@@ -339,7 +339,7 @@ class Errors(NamedTuple):
     unit: str
     """words or characters"""
     groups: Groups
-    unheard: NDArray[np.int64]
+    undecoded: NDArray[np.int64]
     """[references, 2]: the errors and lengths of those that have no hypothesis. No choice changes
     their errors, so only `summary` counts them."""
 
@@ -347,13 +347,13 @@ class Errors(NamedTuple):
         return _rate(self.counts[choices], self.lengths[choices])
 
     @property
-    def least_rate(self) -> float:
+    def oracle_rate(self) -> float:
         return self.rate(self.groups.best(-self.counts))
 
-    def check_hope(self, references: str) -> None:
-        if self.least_rate >= HOPELESS_RATE:
+    def check_references(self, references: str) -> None:
+        if self.oracle_rate >= MAX_ORACLE_RATE:
             raise UserError(
-                f"Even the best hypotheses have {self.least_rate:.0f}% errors, so {references} cannot "
+                f"Even the best hypotheses have {self.oracle_rate:.0f}% errors, so {references} cannot "
                 "be what was said, and nothing was tuned. Check its ids, script and spelling."
             )
 
@@ -363,17 +363,19 @@ def _named(ids: Collection[str]) -> str:
 
 
 def _advanced(
-    costs: NDArray[np.int64], reference: Marked, heard: NDArray[np.str_], units: Units
+    costs: NDArray[np.int64], reference: Marked, hypothesis: NDArray[np.str_], units: Units
 ) -> NDArray[np.int64]:
-    """Levenshtein's recurrence. `costs` [len(heard) + 1] are of aligning each prefix of `heard` with
+    """Levenshtein's recurrence. `costs` [len(heard) + 1] are of aligning each prefix of `hypothesis` with
     what precedes `reference`, and the result is the same for its end."""
     insertions = AN_ERROR * np.arange(len(costs))
     for part in reference:
-        if isinstance(part, Choice):
-            costs = np.min([_advanced(costs, x, heard, units) for x in part.alternatives], axis=0)
+        if isinstance(part, Alternation):
+            costs = np.min(
+                [_advanced(costs, x, hypothesis, units) for x in part.alternatives], axis=0
+            )
             continue
         for unit in units(part.text):
-            replaced = costs[:-1] + AN_ERROR * (heard != unit)
+            replaced = costs[:-1] + AN_ERROR * (hypothesis != unit)
             costs = costs + AN_ERROR * (not part.is_optional)
             costs[1:] = np.minimum(costs[1:], replaced)
             costs = np.minimum.accumulate(costs - insertions) + insertions + 1
@@ -385,24 +387,24 @@ def _aligned(reference: Marked, texts: list[str], units: Units) -> list[tuple[in
     from rapidfuzz.distance import Levenshtein
 
     if all(isinstance(part, Words) and not part.is_optional for part in reference):
-        truth = units(as_said(reference))
-        return [(Levenshtein.distance(truth, units(text)), len(truth)) for text in texts]
+        words = units(spoken_text(reference))
+        return [(Levenshtein.distance(words, units(text)), len(words)) for text in texts]
     found = []
     for text in texts:
-        heard = np.array(units(text), np.str_)
-        costs = _advanced(AN_ERROR * np.arange(len(heard) + 1), reference, heard, units)
+        hypothesis = np.array(units(text), np.str_)
+        costs = _advanced(AN_ERROR * np.arange(len(hypothesis) + 1), reference, hypothesis, units)
         found.append(divmod(int(costs[-1]), AN_ERROR))
     return found
 
 
 def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
-    truths: dict[str, Marked] = {
+    marked_references: dict[str, Marked] = {
         key: [Words(x)] if isinstance(x, str) else x for key, x in references.items()
     }
-    said = [as_said(truths[key]) for key in lists if key in truths]
-    unspaced = has_no_spaces(said)
+    spoken = [spoken_text(marked_references[key]) for key in lists if key in marked_references]
+    unspaced = has_no_spaces(spoken)
     units = comparable_characters if unspaced else comparable_words
-    if not any(map(units, said)):
+    if not any(map(units, spoken)):
         raise UserError(
             f"The references have no words for any utterance, such as {next(iter(lists))}. A line of "
             "--references is an id and its words."
@@ -411,22 +413,28 @@ def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
         warn(
             f"{len(lacking):,} utterances have no reference, and count in no error rate: {_named(lacking)}"
         )
-    if unheard := [key for key in references if key not in lists]:
+    if undecoded := [key for key in references if key not in lists]:
         warn(
-            f"{len(unheard):,} references have no hypothesis, and count as deleted: {_named(unheard)}"
+            f"{len(undecoded):,} references have no hypothesis, and count as deleted: {_named(undecoded)}"
         )
     aligned = []
     for key, group in lists.items():
         texts = [each.text for each in group]
-        aligned += _aligned(truths[key], texts, units) if key in truths else [(0, 0)] * len(texts)
+        aligned += (
+            _aligned(marked_references[key], texts, units)
+            if key in marked_references
+            else [(0, 0)] * len(texts)
+        )
     counts, lengths = np.array(aligned, np.int64).T
     return Errors(
         counts.astype(np.float64),
         lengths,
-        np.array([key in truths for key in lists]),
+        np.array([key in marked_references for key in lists]),
         "characters" if unspaced else "words",
         Groups(list(map(len, lists.values()))),
-        np.array([_aligned(truths[x], [""], units)[0] for x in unheard], np.int64).reshape(-1, 2),
+        np.array(
+            [_aligned(marked_references[x], [""], units)[0] for x in undecoded], np.int64
+        ).reshape(-1, 2),
     )
 
 
@@ -438,9 +446,9 @@ def error_summary(errors: Errors, chosen: NDArray[np.int64]) -> dict[str, Any]:
         "after": chosen,
         "oracle": errors.groups.best(-errors.counts),
     }
-    deleted, unheard = errors.unheard.T
+    deleted, undecoded = errors.undecoded.T
     counts = {k: np.append(errors.counts[x][kept], deleted) for k, x in choices.items()}
-    lengths = {k: np.append(errors.lengths[x][kept], unheard) for k, x in choices.items()}
+    lengths = {k: np.append(errors.lengths[x][kept], undecoded) for k, x in choices.items()}
     utterances = len(lengths["after"])
 
     def rate(name: str, among: NDArray[np.int64] | slice) -> float:

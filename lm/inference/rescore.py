@@ -31,8 +31,8 @@ from lm.inference.nbest import (
 )
 from lm.inference.score import LineScorer
 from lm.runs.exported import ModelFolder
-from lm.runs.folder import TUNED_WEIGHTS, Stored
-from lm.storage import explain, read_json, seal_holds, sealed, write_json
+from lm.runs.folder import TUNED_WEIGHTS, StoredModel
+from lm.storage import checksum_matches, explain, read_json, with_checksum, write_json
 from lm.util import machine
 from lm.util.console import note, say, warn
 from lm.util.errors import Damaged, UserError
@@ -52,7 +52,7 @@ def _log_prob(form: str, engine: Engine, counts: NDArray[np.int64] | None) -> fl
     if tokenizer.kind == "char":
         ids = tokenizer.lookup(f" {form} ")
         return sum(float(x[0, ids[time + 1]]) for time, _, x in engine.unroll([ids[:-1]]))
-    ids = tokenizer.lookup(tokenizer.cut(form))
+    ids = tokenizer.lookup(tokenizer.tokenize(form))
     probs = 0.1 / (ids + 1) if counts is None else (counts[ids] + 0.5) / counts.sum()
     return float(np.log(probs).sum())
 
@@ -80,7 +80,7 @@ def _has_one_case(text: str) -> bool:
     return text.isupper() or text.islower()
 
 
-def to_the_models_case(
+def truecaser(
     engine: Engine, counts: NDArray[np.int64] | None, texts: Collection[str]
 ) -> Callable[[str], str]:
     """For each of `texts`. `counts` say how often training saw each token."""
@@ -183,7 +183,7 @@ class Features(NamedTuple):
         """[U] indices of hypotheses. A tie goes to the one that the recogniser ranked higher."""
         return self.groups.best(self.totals(weights))
 
-    def telling(self) -> list[str]:
+    def informative(self) -> list[str]:
         """The weights that can change a choice."""
         differs = map(np.any, self.groups.gaps(self.weighted).T)
         return [
@@ -196,7 +196,7 @@ def unigram_nlls(tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> NDAr
     return np.zeros(len(tokenizer)) if counts is None else -np.log((counts + 0.5) / counts.sum())
 
 
-def bigram_costs(lines: Sequence[Ids], engine: Engine) -> Values:
+def bigram_nll_per_line(lines: Sequence[Ids], engine: Engine) -> Values:
     """Minus each line's log-probability, if the model is shown only the one token before each.
 
     A recogniser has learnt such short context itself. Zheng et al. (2022) take it off by a bigram of its
@@ -224,14 +224,14 @@ def features_of(
     texts = dict.fromkeys(each.text for each in hypotheses)
     second = ngram.log_probs(texts) if ngram else {}
     unigram_nll = unigram_nlls(scorer.tokenizer, counts)
-    lines = scorer(map(to_the_models_case(scorer.engine, counts, texts), texts))
+    lines = scorer(map(truecaser(scorer.engine, counts, texts), texts))
     scored = {
         text: (line.log_prob, line.unseen_words, line.ids)
         for text, line in zip(texts, lines, strict=True)
     }
     bigram_nlls = dict.fromkeys(texts, 0.0)
     if with_bigrams:
-        costs = bigram_costs([ids for _, _, ids in scored.values()], scorer.engine)
+        costs = bigram_nll_per_line([ids for _, _, ids in scored.values()], scorer.engine)
         bigram_nlls.update(zip(texts, costs.tolist(), strict=True))
     unspaced = has_no_spaces(group[0].text for group in lists.values())
     rows = [
@@ -253,10 +253,10 @@ def features_of(
 # With `score.beam`, the model reads only the hypotheses that a bigram estimate puts within the beam.
 
 
-LOG_PROB, BIGRAM_COST = map(RescoringWeights._fields.index, ("lm_weight", "bigram_discount"))
+LOG_PROB, BIGRAM_NLL = map(RescoringWeights._fields.index, ("lm_weight", "bigram_discount"))
 
 
-class Unread(LineScorer):
+class NullScorer(LineScorer):
     """It cuts lines into tokens, and leaves their scores at 0."""
 
     def _scores(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
@@ -272,16 +272,16 @@ def features_within(
     ngram: Ngram | None,
 ) -> Features:
     """Those that would lose even if their estimate were `beam` nats too low are pruned."""
-    unread = Unread(scorer.engine)
-    features = features_of(lists, unread, counts, ngram, with_bigrams=True)
+    null_scorer = NullScorer(scorer.engine)
+    features = features_of(lists, null_scorer, counts, ngram, with_bigrams=True)
     terms = features.weighted
     groups = features.groups
-    terms[:, LOG_PROB] = -terms[:, BIGRAM_COST]
+    terms[:, LOG_PROB] = -terms[:, BIGRAM_NLL]
     totals = features.totals(weights)
     kept = totals + beam * abs(weights.lm_weight) >= totals[groups.best(totals)][groups.owners]
 
     texts = [each.text for group in lists.values() for each in group]
-    fold = to_the_models_case(scorer.engine, counts, dict.fromkeys(texts))
+    fold = truecaser(scorer.engine, counts, dict.fromkeys(texts))
     terms[kept, LOG_PROB] = [x.log_prob for x in scorer(map(fold, itertools.compress(texts, kept)))]
     return features._replace(acoustic=np.where(kept, features.acoustic, -np.inf))
 
@@ -294,15 +294,15 @@ def features_within(
 # Eisner 2006). That also passes over accidental dips, which would not carry over to other lists.
 
 
-SHARPNESS = (1, 2, 4, 8, 16)
+INVERSE_TEMPERATURES = (1, 2, 4, 8, 16)
 """For each stage, relative to the spread of the totals within an utterance."""
-LEAST_SHARE = 0.01
+MIN_SHARE = 0.01
 """Of that spread, which the recogniser's own score keeps even where it does not help."""
-SHARES_OF_THE_WAY = 2.0 ** np.arange(-12, 1)
+STEP_FRACTIONS = 2.0 ** np.arange(-12, 1)
 """From the start to the best weights. The least that does as well is taken: on a few utterances, the
 descent can find the recogniser needless, and make every other weight huge."""
 RATE, STEPS = 0.03, 200
-MOMENTUM, MEMORY = 0.9, 0.99
+BETA1, BETA2 = 0.9, 0.99
 """Adam's."""
 Vector = NDArray[np.float64]
 
@@ -323,21 +323,21 @@ def _directions(scores: Values, groups: Groups) -> NDArray[np.float64]:
 
 
 def _descended(
-    point: Vector, scores: Values, errors: Values, groups: Groups, sharpness: float
+    point: Vector, scores: Values, errors: Values, groups: Groups, inverse_temperature: float
 ) -> Vector:
     """The totals are `scores` `[H, directions]` times `point`. That keeps a length of one, or the
     descent would sharpen the softmax by making every weight larger."""
     mean = np.zeros_like(point)
     square = 0.0
     for step in range(1, STEPS + 1):
-        probs = groups.softmax(sharpness * np.einsum("hd,d->h", scores, point))
+        probs = groups.softmax(inverse_temperature * np.einsum("hd,d->h", scores, point))
         weighed = probs * errors
         gradient = np.einsum("h,hd->d", weighed - probs * groups.sums(weighed), scores)
         gradient -= (gradient @ point) * point
-        mean += (1 - MOMENTUM) * (gradient - mean)
-        square += (1 - MEMORY) * (gradient @ gradient - square)
+        mean += (1 - BETA1) * (gradient - mean)
+        square += (1 - BETA2) * (gradient @ gradient - square)
         point = point - RATE * (1 - step / STEPS) * mean / (
-            np.sqrt(square / (1 - MEMORY**step)) + 1e-9
+            np.sqrt(square / (1 - BETA2**step)) + 1e-9
         )
         point /= np.linalg.norm(point)
     return point
@@ -348,7 +348,7 @@ def tune_weights(
 ) -> RescoringWeights:
     """It moves from `start` only for a gain. The `fixed` weights stay as they are there, and so do
     those that could change no choice."""
-    free = [name for name in features.telling() if name not in fixed]
+    free = [name for name in features.informative() if name not in fixed]
     if not free:
         return start
     groups = features.groups
@@ -362,12 +362,12 @@ def tune_weights(
     found = []
     point = np.linalg.lstsq(directions, [1, *origin])[0] + 1e-9
     point /= np.linalg.norm(point)
-    for sharpness in SHARPNESS:
+    for inverse_temperature in INVERSE_TEMPERATURES:
         point = _descended(
-            point, scores, errors, groups, sharpness / _spread(scores @ point, groups)
+            point, scores, errors, groups, inverse_temperature / _spread(scores @ point, groups)
         )
         own, *weights = directions @ point
-        own = max(own, LEAST_SHARE * _spread(scores @ point, groups) / _spread(settled, groups))
+        own = max(own, MIN_SHARE * _spread(scores @ point, groups) / _spread(settled, groups))
         found.append(np.array(weights) / own)
 
     def at(values: Vector) -> RescoringWeights:
@@ -377,8 +377,8 @@ def tune_weights(
     def errors_with(weights: RescoringWeights) -> float:
         return float(errors[features.choices(weights)].sum())
 
-    way = min(found, key=lambda each: errors_with(at(each))) - origin
-    return min([start, *(at(origin + x * way) for x in SHARES_OF_THE_WAY)], key=errors_with)
+    direction = min(found, key=lambda each: errors_with(at(each))) - origin
+    return min([start, *(at(origin + x * direction) for x in STEP_FRACTIONS)], key=errors_with)
 
 
 # The weights that --tune found, in rescoring.json.
@@ -398,13 +398,13 @@ class Tuned(NamedTuple):
     checksum: str | None
     """Of that model's weights. Earlier formats have only its step."""
 
-    def fits(self, model: Stored) -> bool:
+    def fits(self, model: StoredModel) -> bool:
         if self.checksum and model.checksum:
             return self.checksum == model.checksum
         return self.step == model.step
 
 
-def tuned_now(weights: RescoringWeights, ngram: Path | None, model: Stored) -> Tuned:
+def tuned_now(weights: RescoringWeights, ngram: Path | None, model: StoredModel) -> Tuned:
     return Tuned(weights, str(ngram) if ngram else None, model.step, time.time(), model.checksum)
 
 
@@ -412,7 +412,7 @@ def save_tuned(folder: Path, tuned: Tuned, is_export: bool) -> None:
     content = tuned._asdict() | {"weights": tuned.weights._asdict()}
     if is_export and tuned.ngram:
         content["ngram"] = Path(tuned.ngram).name
-    write_json(folder / TUNED_WEIGHTS, TUNED_FORMAT, sealed(content))
+    write_json(folder / TUNED_WEIGHTS, TUNED_FORMAT, with_checksum(content))
 
 
 def read_tuned(folder: Path) -> Tuned | None:
@@ -420,7 +420,7 @@ def read_tuned(folder: Path) -> Tuned | None:
         return None
     try:
         content = read_json(path, TUNED_FORMAT)
-        if "seal" not in content or not seal_holds(content):
+        if "seal" not in content or not checksum_matches(content):
             raise Damaged(f"{path} is damaged.")
     except Damaged as error:
         warn(f"{error} It is passed over; --tune writes it again.")
@@ -430,7 +430,7 @@ def read_tuned(folder: Path) -> Tuned | None:
     return Tuned(weights, content.get("ngram"), content["step"], when, content.get("checksum"))
 
 
-def tuned_for_model(folder: Path, model: Stored) -> Tuned | None:
+def tuned_for_model(folder: Path, model: StoredModel) -> Tuned | None:
     """None if the folder's were tuned for another."""
     if (tuned := read_tuned(folder)) and not tuned.fits(model):
         warn(
@@ -441,7 +441,9 @@ def tuned_for_model(folder: Path, model: Stored) -> Tuned | None:
     return tuned
 
 
-def tuned_for_export(run: Path, earlier: Path, model: Stored, is_same_text: bool) -> Tuned | None:
+def tuned_for_export(
+    run: Path, earlier: Path, model: StoredModel, is_same_text: bool
+) -> Tuned | None:
     """The later of the run's and of those in the `earlier` export, which may have been tuned there."""
     ours = tuned_for_model(run, model)
     theirs = tuned_for_model(earlier, model) if is_same_text else None
@@ -504,12 +506,12 @@ class Rescorer:
         self.errors = None
         self.lists = nbest.read_lists(source, config.encoding, config.score.graph_weight != 0)
         if references:
-            said = read_references(Path(references).expanduser(), config.encoding, self.lists)
-            self.errors = errors_of(self.lists, said)
+            spoken = read_references(Path(references).expanduser(), config.encoding, self.lists)
+            self.errors = errors_of(self.lists, spoken)
         if tune and self.errors:
-            self.errors.check_hope(str(references))
+            self.errors.check_references(str(references))
 
-    def __call__(self, folder: ModelFolder, scorer: LineScorer, model: Stored) -> Rescored:
+    def __call__(self, folder: ModelFolder, scorer: LineScorer, model: StoredModel) -> Rescored:
         tokenizer = scorer.tokenizer
         tune = self.tune
         errors = self.errors

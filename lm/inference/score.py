@@ -22,12 +22,12 @@ from lm.data.text.tokenizer import (
     Floats,
     Ids,
     Tokenizer,
-    composed,
+    nfc,
     warn_if_unknown,
     word_of_each_token,
     words_of,
 )
-from lm.evaluation.segments import PerToken, Segments, cut, measures, segments_of
+from lm.evaluation.segments import PerToken, Segments, measures, segments_at, segments_of
 from lm.inference import inputs
 from lm.inference.engines import Engine, Scores
 from lm.inference.inputs import Item
@@ -76,12 +76,15 @@ class LineScorer:
         """It warns only once."""
         self._warned = self._warned or warn_if_unknown(self.tokenizer, np.bincount(ids), what)
 
-    def _readings(self, line: str) -> list[Tokenized]:
+    def _variants(self, line: str) -> list[Tokenized]:
         """A space at a line's end is a token to some tokenizers. Most corpora never have one there,
         and a few, like WikiText, always do. So such a line is scored both ways."""
-        ways = [line] if self.tokenizer.kind == "word" else dict.fromkeys([line, line.rstrip()])
-        texts = {way: self.tokenizer.rewrite(way + "\n") for way in ways}
-        return [Tokenized(way, text, self.tokenizer.cut(text)) for way, text in texts.items()]
+        scored = [line] if self.tokenizer.kind == "word" else dict.fromkeys([line, line.rstrip()])
+        texts = {variant: self.tokenizer.rewrite(variant + "\n") for variant in scored}
+        return [
+            Tokenized(variant, text, self.tokenizer.tokenize(text))
+            for variant, text in texts.items()
+        ]
 
     def _scores(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
         return self.engine.score(ids, segments, detailed)
@@ -90,29 +93,29 @@ class LineScorer:
         self, lines: list[tuple[str, list[Tokenized]]], detailed: bool, carries: bool
     ) -> Iterator[ScoredLine]:
         tokenizer = self.tokenizer
-        by_reading = [tokenizer.lookup(x.tokens) for _, readings in lines for x in readings]
-        ids = np.concatenate(by_reading)
+        by_variant = [tokenizer.lookup(x.tokens) for _, variants in lines for x in variants]
+        ids = np.concatenate(by_variant)
         self.check_coverage(ids, "the input")
-        segments = cut(len(ids), np.cumsum(list(map(len, by_reading))))
+        segments = segments_at(len(ids), np.cumsum(list(map(len, by_variant))))
         read_apart = (
             segments
             if carries
-            else cut(len(ids), [*segments[:, 1], *np.flatnonzero(ids == tokenizer.eos) + 1])
+            else segments_at(len(ids), [*segments[:, 1], *np.flatnonzero(ids == tokenizer.eos) + 1])
         )
         log_probs, predictions = self._scores(ids, read_apart, detailed)
-        tokens = chain.from_iterable(x.tokens for _, readings in lines for x in readings)
-        behind_unk = tokenizer.behind_unk(tokens, ids)
-        spellings = tokenizer.spelling_log_probs(behind_unk).tolist()
+        tokens = chain.from_iterable(x.tokens for _, variants in lines for x in variants)
+        oov_tokens = tokenizer.oov_tokens(tokens, ids)
+        spellings = tokenizer.spelling_log_probs(oov_tokens).tolist()
         unknown = ids == tokenizer.index[UNK]
         places = np.flatnonzero(unknown).tolist()
-        unknown[places] = [token != UNK for token in behind_unk]
+        unknown[places] = [token != UNK for token in oov_tokens]
         spans = (slice(*each) for each in segments.tolist())
-        for text, readings in lines:
-            ways = [
+        for text, variants in lines:
+            scored = [
                 ScoredLine(
                     text,
-                    way.text,
-                    way.tokens,
+                    variant.text,
+                    variant.tokens,
                     ids[span],
                     math.fsum(log_probs[span]),
                     log_probs[span],
@@ -121,18 +124,18 @@ class LineScorer:
                         spellings[bisect_left(places, span.start) : bisect_left(places, span.stop)]
                     ),
                     None if predictions is None else predictions[span],
-                    tokenizer.unseen_words(way.rewritten, ids[span]),
+                    tokenizer.unseen_words(variant.rewritten, ids[span]),
                 )
-                for way, span in zip(readings, spans, strict=False)
+                for variant, span in zip(variants, spans, strict=False)
             ]
-            yield max(ways, key=lambda each: each.log_prob)
+            yield max(scored, key=lambda each: each.log_prob)
 
     def _batches(self, lines: Iterable[str]) -> Iterator[list[tuple[str, list[Tokenized]]]]:
         held: list[tuple[str, list[Tokenized]]] = []
         count = 0
         for line in lines:
             line = line.removesuffix("\n").removesuffix("\r")
-            held.append((line, self._readings(line)))
+            held.append((line, self._variants(line)))
             count += sum(len(each.tokens) for each in held[-1][1])
             if count >= BATCH_TOKENS:
                 yield held
@@ -184,7 +187,7 @@ class Result(NamedTuple):
 def _bits_per_byte(line: ScoredLine) -> float:
     """The line's end is a byte."""
     nats = -(line.log_prob + line.spelling_log_prob)
-    return nats / math.log(2) / (len(composed(line.text).encode()) + 1)
+    return nats / math.log(2) / (len(nfc(line.text).encode()) + 1)
 
 
 def score_items(
@@ -230,7 +233,7 @@ PIECE_TOKENS = 4096
 COLUMNS = ("line", "position", "word", "surprisal_bits", "entropy_bits", "unknown")
 ESCAPED = re.compile('[\\\\"\0-\x1f\x85\u2028\u2029\ud800-\udfff]')
 PLAIN_NUMBER = re.compile(r"(?=.{1,15}\Z)-?(0|[1-9]\d*)(\.\d*[1-9])?", re.ASCII)
-LONGEST_VALUE, LONGEST_REPEATED = 40, 1000
+MAX_VALUE_LENGTH, MAX_REPEATED_LENGTH = 40, 1000
 MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 CONVERTED = re.compile(
     rf"(?is)[=+\-@].*|true|false|#n/a|#[a-z/0]+[!?]|(?=.*\d)([\d\W]|(?<=[\d.])[et](?=[\d+-])|[ap]m|z$|({MONTH})[a-z]*+)+"
@@ -279,7 +282,7 @@ def with_accuracy(pairs: Iterable[Result]) -> Iterator[str]:
 def _cell(word: str) -> str:
     """One field, which a spreadsheet shows as text."""
     escaped = ESCAPED.sub(lambda match: to_json(match[0])[1:-1], word)
-    return "\\" * bool(CONVERTED.fullmatch(word[:LONGEST_VALUE])) + escaped
+    return "\\" * bool(CONVERTED.fullmatch(word[:MAX_VALUE_LENGTH])) + escaped
 
 
 def _field(value: Any) -> str:
@@ -304,9 +307,11 @@ def word_rows(line: ScoredLine, tokenizer: Tokenizer) -> Iterator[str]:
     nats = np.bincount(owners, -line.log_probs, rows)
     entropy = np.zeros(rows)
     later = firsts[1:]
-    ends = later[tokenizer.ends_a_word[line.ids[later]] & (line.ids[later - 1] != tokenizer.eos)]
-    news = -np.maximum(np.log(np.clip(endings[ends], 1e-38, 1)), line.log_probs[ends])
-    nats += np.bincount(owners[ends - 1], news, rows) - np.bincount(owners[ends], news, rows)
+    ends = later[tokenizer.ends_word[line.ids[later]] & (line.ids[later - 1] != tokenizer.eos)]
+    boundary_nats = -np.maximum(np.log(np.clip(endings[ends], 1e-38, 1)), line.log_probs[ends])
+    nats += np.bincount(owners[ends - 1], boundary_nats, rows) - np.bincount(
+        owners[ends], boundary_nats, rows
+    )
     surprisals = np.maximum(nats, 0) / math.log(2)
     unknown = np.bincount(owners, line.unknown, rows) > 0
     entropy[owned] = entropies[firsts] / math.log(2)
@@ -331,7 +336,7 @@ def as_table(results: Iterable[Result], tokenizer: Tokenizer) -> Iterator[str]:
         cells = [_field(value) for value in map(result.fields(COLUMNS).get, names)]
         for row in word_rows(result.line, tokenizer):
             yield "\t".join([str(number), row, *cells]) + "\n"
-            cells = [cell * (len(cell) <= LONGEST_REPEATED) for cell in cells]
+            cells = [cell * (len(cell) <= MAX_REPEATED_LENGTH) for cell in cells]
 
 
 def file_blocks(file: str | Path, config: Config, tokenizer: Tokenizer) -> Iterator[str]:
@@ -341,14 +346,14 @@ def file_blocks(file: str | Path, config: Config, tokenizer: Tokenizer) -> Itera
 
 def evaluate_export(name: str, written: str, config: Config, engine: Engine) -> dict[str, Any]:
     tokenizer = engine.tokenizer
-    if not (tokens := tokenizer.cut(text := tokenizer.rewrite(written))):
+    if not (tokens := tokenizer.tokenize(text := tokenizer.rewrite(written))):
         raise UserError(f"{name} is empty: there is nothing to evaluate.")
     ids = tokenizer.lookup(tokens)
     warn_if_unknown(tokenizer, np.bincount(ids), name)
     log_probs = engine.score(ids, segments_of(ids, config, tokenizer.eos)).log_probs
-    counted = text if tokenizer.spoken else composed(written)
+    counted = text if tokenizer.spoken else nfc(written)
     words = len(ids) if tokenizer.kind == "word" else len(counted.split()) + counted.count("\n")
     size = Size(len(ids), words, len(counted.encode()))
     nats = -float(log_probs.sum(dtype=np.float64))
-    mean = PerToken.of(nats, size, tokenizer.behind_unk(tokens, ids), tokenizer)
+    mean = PerToken.of(nats, size, tokenizer.oov_tokens(tokens, ids), tokenizer)
     return measures(name, len(ids), mean)

@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 
 from lm.data.batches import Microbatch, Sample
 from lm.kernels.plan import Plan
-from lm.kernels.softmax import Chosen, Tokens
+from lm.kernels.softmax import SoftmaxIndices, Tokens
 from lm.model.dropout import Dropout
 from lm.model.network import Network, Output, input_names, no_boundary
 from lm.model.spec import ModelSpec
 from lm.util.framework import tf
-from lm.util.tensors import Params, State, Tensor, only
+from lm.util.tensors import Params, State, Tensor, subset
 
 
 class Pass(NamedTuple):
@@ -32,36 +32,42 @@ class WindowPass:
         self.network = Network.shared(spec, plan.recurrence, plan.dtype)
         self.head_pass = plan.head_pass
         self.trained = trained
-        self._not_of_the_input = [name for name in trained if name not in input_names(spec)]
+        self._head_and_layers = [name for name in trained if name not in input_names(spec)]
 
     def __call__(
         self,
         params: Params,
-        part: Microbatch[Tensor],
+        microbatch: Microbatch[Tensor],
         sample: Sample[Tensor] | None,
         state: State,
         dropout: Dropout,
         token_weight: Tensor,
         sink: GradientSink | None = None,
     ) -> Pass:
-        watched = only(params, self.trained)
-        shape = part.targets.shape
+        watched = subset(params, self.trained)
+        shape = microbatch.targets.shape
         boundary = sink.boundary if sink else no_boundary
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(watched)
             output = self.network.forward(
-                params, part.inputs, state, dropout, part.lines, part.touched_inputs, boundary
+                params,
+                microbatch.inputs,
+                state,
+                dropout,
+                microbatch.lines,
+                microbatch.touched_inputs,
+                boundary,
             )
         # The head gives its own gradients, so that no logits are kept for the backward pass.
         tokens = Tokens(
             tf.reshape(output.hidden, [shape.num_elements(), -1]),
-            tf.reshape(part.targets, [-1]),
+            tf.reshape(microbatch.targets, [-1]),
             tf.reshape(tf.broadcast_to(token_weight, shape), [-1]),
         )
-        chosen = Chosen(sample and (sample.negatives, sample.log_q), part.members)
-        head = self.head_pass(params, tokens, chosen)
+        indices = SoftmaxIndices(sample and (sample.negatives, sample.log_q), microbatch.members)
+        head = self.head_pass(params, tokens, indices)
         if sink:
-            sink.add(only(head.gradients, self._not_of_the_input))
+            sink.add(subset(head.gradients, self._head_and_layers))
         upstream = [tf.reshape(head.d_hidden, output.hidden.shape), tf.reduce_sum(tokens.weights)]
         below = tape.gradient([output.hidden, output.penalty], watched, upstream)
         gradients = {name: _sum(below[name], head.gradients.get(name)) for name in watched}

@@ -63,7 +63,7 @@ def _drawing() -> Callable[..., NDArray[np.float32]]:
     return lambda *shape: random.uniform(-0.5, 0.5, shape).astype(np.float32)
 
 
-class Trial(NamedTuple):
+class KernelCheck(NamedTuple):
     dtype: tf.DType
     with_gradients: bool
     with_mask: bool = False
@@ -94,21 +94,23 @@ def _difference(found: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]])
 
 
 @exact_float32()
-def difference_from_step(recurrence: Recurrence, cell: Cell, trial: Trial) -> float:
+def difference_from_step(recurrence: Recurrence, cell: Cell, kernel_check: KernelCheck) -> float:
     cell, layer = _small(cell)
     equations = functools.partial(_step_by_step, cell)
-    large = [trial._replace(with_gradients=False, size=LARGE)] * (trial.dtype == tf.float32)
+    large = [kernel_check._replace(with_gradients=False, size=LARGE)] * (
+        kernel_check.dtype == tf.float32
+    )
     return float(
         np.max(
             [
                 _difference(each.results(recurrence, layer), each.results(equations, layer))
-                for each in [trial, *large]
+                for each in [kernel_check, *large]
             ]
         )
     )
 
 
-def is_a_softmax(spec: ModelSpec) -> bool:
+def is_plain_softmax(spec: ModelSpec) -> bool:
     """Whether the head's `log_probs` are what the softmax's kernels compute."""
     tail = len(spec.layout.tail)
     drawn = _drawing()
@@ -170,7 +172,7 @@ def _weights(params: Iterable[Param]) -> Params:
     return weights
 
 
-def _of_the_cell(_config: Config, spec: ModelSpec) -> list[Tensor]:
+def _probe_cell(_config: Config, spec: ModelSpec) -> list[Tensor]:
     check_step(spec, with_mask=False)
     results = list[Tensor]()
     width = spec.settings.embedding_size
@@ -192,24 +194,24 @@ def _log_probs(spec: ModelSpec) -> Tensor:
         raise UserError(f"{type(spec.head).__name__}.log_probs fails: {place}") from None
 
 
-def _of_the_head(_config: Config, spec: ModelSpec) -> list[Tensor]:
+def _probe_head(_config: Config, spec: ModelSpec) -> list[Tensor]:
     return [_log_probs(spec)] if spec.softmaxes else []
 
 
-def _of_the_rule(config: Config, _spec: ModelSpec) -> list[Tensor]:
+def _probe_optimizer(config: Config, _spec: ModelSpec) -> list[Tensor]:
     """Only its moments are stored. Its direction may change, as the learning rate may."""
-    rule = OPTIMIZER.of(config.optimizer)
+    optimizer = OPTIMIZER.of(config.optimizer)
     param = matrix(PROJECTION, len(SCALES), 16)
-    moments = {name: tf.abs(_rows(name, 16)) for name in rule.moment_names(param)}
+    moments = {name: tf.abs(_rows(name, 16)) for name in optimizer.moment_names(param)}
     update = Update(param, _rows("weight", 16), _rows("gradient", 16), moments, tf.constant(3.0))
-    new = rule.next_moments(update)
+    new = optimizer.next_moments(update)
     return [new[name] for name in sorted(new)]
 
 
 PROBES: dict[Slot[Any], Callable[[Config, ModelSpec], list[Tensor]]] = {
-    CELL: _of_the_cell,
-    HEAD: _of_the_head,
-    OPTIMIZER: _of_the_rule,
+    CELL: _probe_cell,
+    HEAD: _probe_head,
+    OPTIMIZER: _probe_optimizer,
 }
 
 

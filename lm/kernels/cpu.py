@@ -29,7 +29,7 @@ from lm.util.tensors import (
 # that is twice as fast, since the right one is repacked at every step.
 
 
-class _Inputs(NamedTuple):
+class _LSTMInputs(NamedTuple):
     """Each `[T, size, B]`. There is either `x`, or its product with the input matrix."""
 
     x: Tensor | None
@@ -42,7 +42,7 @@ def _flip(x: Tensor) -> Tensor:
     return tf.linalg.matrix_transpose(x)
 
 
-def _side_by_side(x: Tensor) -> Tensor:
+def _flatten_time(x: Tensor) -> Tensor:
     """`[T, units, B]` to `[units, T x B]`."""
     return tf.reshape(tf.transpose(x, [1, 0, 2]), [x.shape[1], -1])
 
@@ -51,7 +51,7 @@ def _kept(state: Tensor, keep: Tensor | None) -> Tensor:
     return state if keep is None else state * tf.cast(keep, state.dtype)
 
 
-def _gates(z: Tensor, c: Tensor, now: _Inputs) -> tuple[Tensor, Tensor]:
+def _gates(z: Tensor, c: Tensor, now: _LSTMInputs) -> tuple[Tensor, Tensor]:
     """The rest of `cells.lstm.LSTM.step`, in float32."""
     # sigmoid(x) = (1 + tanh(x / 2)) / 2, so one tanh serves all four gates. Apart, XLA fuses
     # them into the in-place update of c, which it does not vectorise on a CPU.
@@ -62,11 +62,11 @@ def _gates(z: Tensor, c: Tensor, now: _Inputs) -> tuple[Tensor, Tensor]:
     return (0.5 * o + 0.5) * tf.tanh(c), c
 
 
-def _forward(inputs: _Inputs, transposed: Tensor, bias: Tensor, state: LayerState) -> Any:
+def _forward(inputs: _LSTMInputs, transposed: Tensor, bias: Tensor, state: LayerState) -> Any:
     """Each step's h, the last state, and for the gradient each step's z, earlier c, and u."""
     dtype = transposed.dtype
 
-    def step(state: LayerState, now: _Inputs) -> tuple[LayerState, list[Tensor]]:
+    def step(state: LayerState, now: _LSTMInputs) -> tuple[LayerState, list[Tensor]]:
         h, c = state
         if now.x_product is not None:
             z = transposed @ _kept(h, now.keep) + now.x_product
@@ -87,13 +87,13 @@ def _forward(inputs: _Inputs, transposed: Tensor, bias: Tensor, state: LayerStat
     return hs, (f32(_flip(last[0])), _flip(last[1])), zs, cs, us
 
 
-def _backward(masks: _Inputs, matrix: Tensor, zs: Tensor, cs: Tensor, dys: Tensor) -> Any:
+def _backward(masks: _LSTMInputs, matrix: Tensor, zs: Tensor, cs: Tensor, dys: Tensor) -> Any:
     """Walk back through the window. Gives the gradients for each z, each x if u holds it, and the
     bias. Only the gates are computed again."""
     dtype = matrix.dtype
     width = matrix.shape[0] - cs.shape[1]
 
-    def step(carry: tuple[Tensor, Tensor], now: tuple[_Inputs, Tensor, Tensor, Tensor]) -> Any:
+    def step(carry: tuple[Tensor, Tensor], now: tuple[_LSTMInputs, Tensor, Tensor, Tensor]) -> Any:
         (dh, dc) = carry
         (masks, z, c, dy) = now
         with tf.GradientTape() as tape:
@@ -123,7 +123,7 @@ class FusedLSTM:
     ) -> tuple[Activations, LayerState]:
         forward, backward = _COMPILED if self.compiles else (_forward, _backward)
         keep = masks.lines.keep[..., None] if masks.lines else None
-        only_masks = map_leaves(_flip, _Inputs(None, None, keep, masks.candidate))
+        only_masks = map_leaves(_flip, _LSTMInputs(None, None, keep, masks.candidate))
         small = self.is_small(4 * layer.units * (x.shape[2] + layer.units), x.shape[1])
         if small:
             matrix = tf.concat([p["kernel"], p["recurrent"]], 0)
@@ -139,10 +139,10 @@ class FusedLSTM:
             def gradient(dy: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
                 dzs, dxs, d_bias = backward(only_masks, matrix, zs, cs, _flip(dy))
                 if small:
-                    d_matrix = tf.matmul(_side_by_side(us), _side_by_side(dzs), transpose_b=True)
+                    d_matrix = tf.matmul(_flatten_time(us), _flatten_time(dzs), transpose_b=True)
                     return _flip(dxs), d_matrix, d_bias
                 dzs = _flip(dzs)
-                return dzs, _side_by_side(us) @ tf.reshape(dzs, [-1, matrix.shape[1]]), d_bias
+                return dzs, _flatten_time(us) @ tf.reshape(dzs, [-1, matrix.shape[1]]), d_bias
 
             return (tf.ensure_shape(_flip(hs), [*x.shape[:2], layer.units]), *last), gradient
 
@@ -151,7 +151,7 @@ class FusedLSTM:
 
 
 @dataclass(frozen=True)
-class InHalves:
+class SplitBatch:
     """A layer as two halves of the batch side by side, so that two cores need not meet at every step."""
 
     recurrence: Recurrence

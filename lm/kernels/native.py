@@ -23,7 +23,7 @@ from lm.util.framework import tf
 from lm.util.machine import cpu_instructions, own_cores, system
 from lm.util.tensors import Activations, F, LayerState, Params, Tensor, f32
 
-WORK_A_THREAD = 1 << 19
+WORK_PER_THREAD = 1 << 19
 """Multiplications between two meetings of the threads. With fewer, another thread does not pay."""
 
 
@@ -122,7 +122,7 @@ class Library:
         function = getattr(loaded(str(self.path)), f"lm_{op}_{self.variant.name}")
         return function(
             *inputs,
-            threads=max(1, min(self.threads, work // WORK_A_THREAD)),
+            threads=max(1, min(self.threads, work // WORK_PER_THREAD)),
             in_bfloat16=dtype == tf.bfloat16,
         )
 

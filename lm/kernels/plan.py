@@ -12,19 +12,19 @@ from typing import Literal
 from lm.config import Config
 from lm.kernels import check, cudnn, native
 from lm.kernels.check import check_normalised
-from lm.kernels.cpu import FusedLSTM, InHalves
+from lm.kernels.cpu import FusedLSTM, SplitBatch
 from lm.kernels.cudnn import packing_for
 from lm.kernels.native import Library, NativeLSTM, NativeSoftmax, cpu_threads
 from lm.kernels.scan import Scan, check_step
 from lm.kernels.softmax import (
-    ByAutodiff,
-    ByTheEquations,
-    Chosen,
+    AutodiffHead,
     ExactLogProbs,
     HeadResult,
-    InTensorFlow,
+    PlainLogProbs,
     RunningSoftmax,
+    SoftmaxIndices,
     SoftmaxKernel,
+    TensorFlowSoftmax,
     Tokens,
     loss_and_grads,
 )
@@ -34,14 +34,14 @@ from lm.model.network import Recurrence
 from lm.model.spec import ModelSpec
 from lm.util.console import note
 from lm.util.errors import UserError
-from lm.util.framework import cause_of, tf, use_up_notices
+from lm.util.framework import cause_of, silence_onednn, tf
 from lm.util.machine import has_fast_bfloat16
 from lm.util.tensors import Params, Tensor, barrier
 
 Purpose = Literal["train", "adapt", "score"]
 """To adapt is to take gradients in float32 without dropout, as dynamic evaluation does."""
 DTYPES = {"float32": tf.float32, "mixed": tf.float16, "mixed_bfloat16": tf.bfloat16}
-GPU_WORDS_AT_ONCE = 32768
+GPU_BLOCK_WORDS = 32768
 CPU_TILE = 16
 """A CPU's product kernels take this many rows of the batch at once."""
 CPU_CACHED_WEIGHTS = 1 << 21
@@ -53,7 +53,7 @@ LACKS_BFLOAT16 = (
 )
 CUDNN_IN_FLOAT32 = 2e-3
 """Its difference from the equations. This leaves room for products in TF32."""
-HeadPass = Callable[[Params, Tokens, Chosen], HeadResult]
+HeadPass = Callable[[Params, Tokens, SoftmaxIndices], HeadResult]
 
 
 @dataclass(frozen=True)
@@ -74,19 +74,21 @@ class Plan:
 def plan_for(device: str, config: Config, spec: ModelSpec, purpose: Purpose) -> Plan:
     dtype = DTYPES[config.dtype] if purpose == "train" else tf.float32
     if dtype != tf.float32:
-        use_up_notices(dtype)
-    trial = check.Trial(tf.float32, purpose != "score", _drops_candidates(config, purpose))
-    check_step(spec, trial.with_mask)
+        silence_onednn(dtype)
+    kernel_check = check.KernelCheck(
+        tf.float32, purpose != "score", _drops_candidates(config, purpose)
+    )
+    check_step(spec, kernel_check.with_mask)
     if tf.DeviceSpec.from_string(device).device_type == "GPU":
-        return _on_a_gpu(device, config, spec, trial, dtype)
-    return _on_a_cpu(config, spec, purpose, trial, dtype)
+        return _on_a_gpu(device, config, spec, kernel_check, dtype)
+    return _on_a_cpu(config, spec, purpose, kernel_check, dtype)
 
 
 def _drops_candidates(config: Config, purpose: Purpose) -> bool:
     return purpose == "train" and bool(config.dropout.candidate)
 
 
-def _keeps_cudnn_off(config: Config, cell: Cell, drops_candidates: bool) -> str | None:
+def _cudnn_blocker(config: Config, cell: Cell, drops_candidates: bool) -> str | None:
     if not config.use_cudnn:
         return "use_cudnn=false"
     if not packing_for(cell):
@@ -96,10 +98,10 @@ def _keeps_cudnn_off(config: Config, cell: Cell, drops_candidates: bool) -> str 
 
 def runs_in_cudnn(config: Config, spec: ModelSpec) -> bool:
     """In training on a GPU."""
-    return not _keeps_cudnn_off(config, spec.cell, _drops_candidates(config, "train"))
+    return not _cudnn_blocker(config, spec.cell, _drops_candidates(config, "train"))
 
 
-def _gives_way(kernel: str, cell: Cell, difference: float, advice: str = "") -> None:
+def _note_fallback(kernel: str, cell: Cell, difference: float, advice: str = "") -> None:
     note(
         f"{kernel} differs from {type(cell).__name__}.step by {difference:.1e}, so that step is "
         f"compiled in its place, which is slower.{advice}"
@@ -111,7 +113,7 @@ def _head(
 ) -> tuple[HeadPass, ExactLogProbs]:
     name = type(spec.head).__name__
     if isinstance(spec.head, FullSoftmax) and spec.softmaxes:
-        if check.is_a_softmax(spec):
+        if check.is_plain_softmax(spec):
             fast = functools.partial(loss_and_grads, kernel, spec.layout)
             return fast, RunningSoftmax(spec.layout, words, splits)
         if spec.layout.num_sampled:
@@ -122,40 +124,43 @@ def _head(
         note(f"{name}.log_probs is no plain softmax, so it is compiled as it is, which is slower.")
     if spec.softmaxes:
         check_normalised(spec)
-    return ByAutodiff(spec), ByTheEquations(spec)
+    return AutodiffHead(spec), PlainLogProbs(spec)
 
 
 def _on_a_gpu(
-    device: str, config: Config, spec: ModelSpec, trial: check.Trial, dtype: tf.DType
+    device: str, config: Config, spec: ModelSpec, kernel_check: check.KernelCheck, dtype: tf.DType
 ) -> Plan:
-    recurrence: Recurrence = Scan(spec.cell, matrix_on_the_left=False)
+    recurrence: Recurrence = Scan(spec.cell, left_operand=False)
     summary = "compiled loop"
-    if setting := _keeps_cudnn_off(config, spec.cell, trial.with_mask):
+    if setting := _cudnn_blocker(config, spec.cell, kernel_check.with_mask):
         summary += f"; {setting} keeps cuDNN off"
     elif packing := packing_for(spec.cell):
-        fast = cudnn.Cudnn(packing, trial.with_gradients)
+        fast = cudnn.Cudnn(packing, kernel_check.with_gradients)
         precision = cudnn.precision(dtype)
         limits = {precision: check.IN_16_BITS} | {tf.float32: CUDNN_IN_FLOAT32}
         found = {
-            x: _cudnn_difference(fast, spec.cell, device, trial._replace(dtype=x)) for x in limits
+            x: _cudnn_difference(fast, spec.cell, device, kernel_check._replace(dtype=x))
+            for x in limits
         }
         if all(found[x] < limits[x] for x in limits):
             recurrence = fast
             summary = f"cuDNN in {precision.name} (within {found[precision]:.1e} of the equations)"
         else:
-            _gives_way(
+            _note_fallback(
                 f"cuDNN on {device}",
                 spec.cell,
                 max(found.values()),
                 f" If the step is unchanged: {cudnn.ADVICE}",
             )
-    return Plan(dtype, recurrence, *_head(spec, InTensorFlow(), GPU_WORDS_AT_ONCE, 1), summary)
+    return Plan(dtype, recurrence, *_head(spec, TensorFlowSoftmax(), GPU_BLOCK_WORDS, 1), summary)
 
 
-def _cudnn_difference(fast: Recurrence, cell: Cell, device: str, trial: check.Trial) -> float:
+def _cudnn_difference(
+    fast: Recurrence, cell: Cell, device: str, kernel_check: check.KernelCheck
+) -> float:
     try:
         with tf.device(device):
-            return check.difference_from_step(fast, cell, trial)
+            return check.difference_from_step(fast, cell, kernel_check)
     except tf.errors.OpError as error:
         raise UserError(
             f"cuDNN does not run on {device} ({cause_of(error)}). {cudnn.ADVICE} Or add "
@@ -164,7 +169,11 @@ def _cudnn_difference(fast: Recurrence, cell: Cell, device: str, trial: check.Tr
 
 
 def _on_a_cpu(
-    config: Config, spec: ModelSpec, purpose: Purpose, trial: check.Trial, dtype: tf.DType
+    config: Config,
+    spec: ModelSpec,
+    purpose: Purpose,
+    kernel_check: check.KernelCheck,
+    dtype: tf.DType,
 ) -> Plan:
     cell = spec.cell
     notes = []
@@ -178,22 +187,22 @@ def _on_a_cpu(
         else:
             notes.append("For faster training on a CPU, run `lstm-lm-kernels` once.")
 
-    recurrence: Recurrence = InHalves(Scan(cell, matrix_on_the_left=True), CPU_TILE)
+    recurrence: Recurrence = SplitBatch(Scan(cell, left_operand=True), CPU_TILE)
     summary = "compiled loop" + (
         f"; the softmax in C++ for {library.variant.name}" if library else ""
     )
     if check.shaped_like(cell, LSTM) and not getattr(cell, "recurrent_projection", None):
         checked = NativeLSTM(library) if library else FusedLSTM(_is_small, compiles=False)
         with tf.device("/CPU:0"):
-            difference = check.difference_from_step(checked, cell, trial)
+            difference = check.difference_from_step(checked, cell, kernel_check)
         if not difference < check.IN_FLOAT32:
-            _gives_way("The LSTM's fast kernel", cell, difference)
+            _note_fallback("The LSTM's fast kernel", cell, difference)
         elif library:
             recurrence = checked
             summary = f"C++ for {library.variant.name}"
         else:
-            recurrence = InHalves(FusedLSTM(_is_small), CPU_TILE)
-    setting = _keeps_cudnn_off(config, cell, trial.with_mask)
+            recurrence = SplitBatch(FusedLSTM(_is_small), CPU_TILE)
+    setting = _cudnn_blocker(config, cell, kernel_check.with_mask)
     summary += f"; {setting} keeps cuDNN off" if setting else " (cuDNN on a GPU)"
 
     tokens = (
@@ -203,7 +212,7 @@ def _on_a_cpu(
     )
     logits = tokens * (spec.layout.num_sampled or spec.layout.clusters[0].size)
     in_onednn = dtype == tf.float32 and logits >= CPU_ONEDNN_LOGITS
-    softmax = NativeSoftmax(library) if library else InTensorFlow(whole_in_xla=not in_onednn)
+    softmax = NativeSoftmax(library) if library else TensorFlowSoftmax(whole_in_xla=not in_onednn)
     return Plan(dtype, recurrence, *_head(spec, softmax, 512, 2), summary, " ".join(notes), barrier)
 
 

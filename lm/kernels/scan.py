@@ -36,7 +36,7 @@ Product = Callable[[str, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class _StandIn:
+class _MatrixProxy:
     name: str
     product: Product
 
@@ -44,7 +44,7 @@ class _StandIn:
         return f32(self.product(self.name, operand))
 
 
-class _Inputs(NamedTuple):
+class _ScanInputs(NamedTuple):
     """Each `[T, B, size]`."""
 
     x: Tensor
@@ -57,21 +57,21 @@ class _Inputs(NamedTuple):
 class _Products:
     """Which of a cell's products are taken over."""
 
-    of_the_input: str | None
+    input_matrix: str | None
     """The matrix whose product with x is worked out for the whole window at once."""
-    in_the_loop: frozenset[str]
+    loop_matrices: frozenset[str]
 
     def step(
-        self, cell: Cell, others: Params, product: Product, now: _Inputs, state: LayerState
+        self, cell: Cell, others: Params, product: Product, now: _ScanInputs, state: LayerState
     ) -> LayerState:
         def ready(_name: str, operand: Tensor | None) -> Tensor:
             assert operand is None
             return now.x
 
-        p: Any = others | {name: _StandIn(name, product) for name in self.in_the_loop}
-        x: Any = None if self.of_the_input else f32(now.x)
-        if self.of_the_input:
-            p[self.of_the_input] = _StandIn(self.of_the_input, ready)
+        p: Any = others | {name: _MatrixProxy(name, product) for name in self.loop_matrices}
+        x: Any = None if self.input_matrix else f32(now.x)
+        if self.input_matrix:
+            p[self.input_matrix] = _MatrixProxy(self.input_matrix, ready)
         if now.keep is not None:
             state = tuple(part * now.keep for part in state)
         mask = () if now.candidate_mask is None else (now.candidate_mask,)
@@ -87,12 +87,12 @@ class _Products:
             return operand @ tf.zeros(shapes[name])
 
         with tf.Graph().as_default():
-            x = tf.zeros([2, shapes[self.of_the_input][1] if self.of_the_input else width])
-            now = _Inputs(x, None, tf.ones([2, layer.units]) if with_mask else None)
+            x = tf.zeros([2, shapes[self.input_matrix][1] if self.input_matrix else width])
+            now = _ScanInputs(x, None, tf.ones([2, layer.units]) if with_mask else None)
             state = tuple(tf.zeros([2, size]) for _, size in layer.state_sizes)
             others = Params({name: tf.zeros(shape) for name, shape in shapes.items()})
             sizes = [part.shape[-1] for part in self.step(cell, others, product, now, state)]
-        if sorted(used) != sorted(self.in_the_loop):
+        if sorted(used) != sorted(self.loop_matrices):
             raise ValueError("a matrix is not used just once")
         if sizes != [size for _, size in layer.state_sizes]:
             raise ValueError(
@@ -104,13 +104,13 @@ def _products_of(cell: Cell, layer: Layer, width: int, with_mask: bool) -> _Prod
     """The fastest way that the cell's step allows."""
     matrices = frozenset(x.name for x in layer.params if x.is_matrix)
     inputs = [x.name for x in layer.params if x.role == "input_matrix"]
-    for way in [
+    for products_plan in [
         *(_Products(name, matrices - {name}) for name in inputs),
         _Products(None, matrices),
     ]:
         with suppress(Exception):
-            way.try_on(cell, layer, width, with_mask)
-            return way
+            products_plan.try_on(cell, layer, width, with_mask)
+            return products_plan
     return _Products(None, frozenset())
 
 
@@ -126,22 +126,22 @@ def check_step(spec: ModelSpec, with_mask: bool) -> None:
 
 
 class Scan:
-    def __init__(self, cell: Cell, matrix_on_the_left: bool) -> None:
+    def __init__(self, cell: Cell, left_operand: bool) -> None:
         self.cell = cell
-        self.matrix_on_the_left = matrix_on_the_left
+        self.left_operand = left_operand
         self.forward, self.backward = compiled(self._forward), compiled(self._backward)
 
     def _times(self, operand: Tensor, transposed: Tensor) -> Tensor:
         """`operand @ matrix`, given the matrix transposed."""
         operand = tf.cast(operand, transposed.dtype)
-        if not self.matrix_on_the_left:
+        if not self.left_operand:
             return tf.matmul(operand, transposed, transpose_b=True)
         return tf.transpose(barrier(transposed @ barrier(tf.transpose(operand))))
 
     def _forward(
         self,
-        way: _Products,
-        inputs: _Inputs,
+        products_plan: _Products,
+        inputs: _ScanInputs,
         transposed: Params,
         vectors: Params,
         state: LayerState,
@@ -149,20 +149,22 @@ class Scan:
         """The last state, and each step's output, earlier state and products."""
         dtype = inputs.x.dtype
 
-        def step(before: LayerState, now: _Inputs) -> tuple[LayerState, Any]:
+        def step(before: LayerState, now: _ScanInputs) -> tuple[LayerState, Any]:
             products: dict[str, Tensor] = {}
 
             def product(name: str, operand: Tensor) -> Tensor:
                 products[name] = self._times(operand, transposed[name])
                 return products[name]
 
-            after = way.step(self.cell, vectors, product, now, before)
+            after = products_plan.step(self.cell, vectors, product, now, before)
             return after, (tf.cast(after[0], dtype), before, _joined(products, now.x))
 
         types = (dtype, (tf.float32,) * len(state), dtype)
         return scan(step, state, inputs, types)
 
-    def _backward(self, way: _Products, matrices: Params, vectors: Params, saved: Any) -> Any:
+    def _backward(
+        self, products_plan: _Products, matrices: Params, vectors: Params, saved: Any
+    ) -> Any:
         """The vectors' gradients; and each step's gradients for x and the products, and operands."""
         inputs, states, _, _ = saved
 
@@ -184,7 +186,7 @@ class Scan:
             sources = (now.x, before, products, vectors)
             with tf.GradientTape() as tape:
                 tape.watch(sources)
-                after = way.step(self.cell, vectors, replay, now, before)
+                after = products_plan.step(self.cell, vectors, replay, now, before)
             upstream = (d_state[0] + f32(dy), *d_state[1:])
             dx, d_state, d_products, more = tape.gradient(after, sources, upstream, "zero")
             return (d_state, map_leaves(tf.add, d_vectors, more)), (
@@ -201,27 +203,29 @@ class Scan:
         self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
     ) -> tuple[Activations, LayerState]:
         keep = masks.lines.keep[..., None] if masks.lines else None
-        way = _products_of(self.cell, layer, x.shape[2], masks.candidate is not None)
+        products_plan = _products_of(self.cell, layer, x.shape[2], masks.candidate is not None)
         matrices, vectors = {}, {}
         for param in layer.params:
-            if param.name == way.of_the_input:
+            if param.name == products_plan.input_matrix:
                 x = dense(x, p[param.name])
-            elif param.name in way.in_the_loop:
+            elif param.name in products_plan.loop_matrices:
                 matrices[param.name] = tf.cast(p[param.name], x.dtype)
             else:
                 vectors[param.name] = p[param.name]
 
         @tf.custom_gradient
         def recur(x: Tensor, matrices: Params, vectors: Params) -> Any:
-            inputs = _Inputs(x, keep, masks.candidate)
+            inputs = _ScanInputs(x, keep, masks.candidate)
             transposed = map_leaves(tf.transpose, matrices)
             last, (y, states, products) = self.forward(
-                way, *map_leaves(tf.stop_gradient, (inputs, transposed, vectors, state))
+                products_plan, *map_leaves(tf.stop_gradient, (inputs, transposed, vectors, state))
             )
 
             def gradient(dy: Tensor, *_: Tensor) -> list[Tensor]:
                 saved = (inputs, states, products, dy)
-                d_vectors, (dx, d_products, operands) = self.backward(way, matrices, vectors, saved)
+                d_vectors, (dx, d_products, operands) = self.backward(
+                    products_plan, matrices, vectors, saved
+                )
                 return tf.nest.flatten(
                     (dx, _summed_over_window(matrices, operands, d_products), d_vectors)
                 )

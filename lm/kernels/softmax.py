@@ -19,10 +19,10 @@ from lm.util.tensors import (
     compiled,
     f32,
     map_leaves,
-    only,
     round_up,
     scan,
     scatter_sum,
+    subset,
     traced,
 )
 
@@ -32,7 +32,7 @@ from lm.util.tensors import (
 MAX_LOGITS = 1 << 25
 """The most logits that a head holds at once, unless MIN_CHUNK tokens need more."""
 MIN_CHUNK = 256
-PerToken = TypeVar("PerToken", bound=tuple[Any, ...])
+TokenArrays = TypeVar("TokenArrays", bound=tuple[Any, ...])
 _compiled_once = functools.cache(compiled)
 
 
@@ -45,7 +45,7 @@ class Tokens(NamedTuple):
     """[N]"""
 
 
-class Chosen(NamedTuple):
+class SoftmaxIndices(NamedTuple):
     """What the pipeline has picked for a softmax."""
 
     negatives: Negatives | None = None
@@ -89,7 +89,7 @@ def bias_of(params: Params, cluster: Cluster) -> Tensor:
     )
 
 
-def narrowed(params: Params, cluster: Cluster, hidden: Tensor) -> Tensor:
+def projected(params: Params, cluster: Cluster, hidden: Tensor) -> Tensor:
     """`hidden` at the width of the cluster's vectors."""
     if cluster.projection not in params:
         return hidden
@@ -97,19 +97,19 @@ def narrowed(params: Params, cluster: Cluster, hidden: Tensor) -> Tensor:
 
 
 def loss_and_grads(
-    kernel: SoftmaxKernel, layout: Layout, params: Params, tokens: Tokens, chosen: Chosen
+    kernel: SoftmaxKernel, layout: Layout, params: Params, tokens: Tokens, indices: SoftmaxIndices
 ) -> HeadResult:
     """`token_losses` of the full, sampled or adaptive softmax, with no logits kept for the backward pass."""
-    first, *own = (only(params, [x.table, x.bias, x.projection]) for x in layout.clusters)
-    if chosen.negatives:
-        return kernel.sampled(layout.clusters[0], first, tokens, *chosen.negatives)
+    first, *own = (subset(params, [x.table, x.bias, x.projection]) for x in layout.clusters)
+    if indices.negatives:
+        return kernel.sampled(layout.clusters[0], first, tokens, *indices.negatives)
     if not layout.tail:
         return kernel.full(layout.clusters[0], first, tokens)
     losses, d_hidden, gradients = kernel.prepared(_shortlist)(
         kernel, layout.clusters, first, tokens
     )
-    for cluster, p, members in zip(layout.tail, own, chosen.members, strict=True):
-        more = kernel.prepared(_within)(kernel, cluster, p, tokens, members)
+    for cluster, p, members in zip(layout.tail, own, indices.members, strict=True):
+        more = kernel.prepared(_tail_cluster)(kernel, cluster, p, tokens, members)
         losses += more.losses
         d_hidden += more.d_hidden
         gradients.update(more.gradients)
@@ -127,7 +127,7 @@ def _shortlist(
     )
 
 
-def _within(
+def _tail_cluster(
     kernel: SoftmaxKernel, cluster: Cluster, params: Params, tokens: Tokens, members: Tensor
 ) -> HeadResult:
     """One cluster's softmax for the tokens `members`; the others' results are zero."""
@@ -135,7 +135,7 @@ def _within(
     members = tf.where(real, members, 0)
     hidden, targets, weights = (tf.gather(each, members) for each in tokens)
     targets = tf.where(real, tf.cast(targets, tf.int32) - cluster.start, 0)
-    inside = Tokens(narrowed(params, cluster, hidden), targets, weights * f32(real))
+    inside = Tokens(projected(params, cluster, hidden), targets, weights * f32(real))
     losses, d_hidden, gradients = kernel.full(cluster, params, inside)
     if cluster.projection in params:
         gradients[cluster.projection] = f32(tf.matmul(hidden, d_hidden, transpose_a=True))
@@ -145,14 +145,14 @@ def _within(
     return HeadResult(losses, scatter_sum(d_hidden, members, tokens.hidden), gradients)
 
 
-class ByAutodiff:
+class AutodiffHead:
     """Any head, from its `token_losses`, in float32."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self._pass = spec, compiled(self._losses_and_gradients)
 
-    def __call__(self, params: Params, tokens: Tokens, chosen: Chosen) -> HeadResult:
-        return self._pass(self.spec.of_the_head(params), tokens, chosen.negatives)
+    def __call__(self, params: Params, tokens: Tokens, indices: SoftmaxIndices) -> HeadResult:
+        return self._pass(self.spec.head_params(params), tokens, indices.negatives)
 
     def _losses_and_gradients(
         self, params: Params, tokens: Tokens, negatives: Negatives | None
@@ -178,7 +178,7 @@ class ByAutodiff:
 
 
 @dataclass(frozen=True)
-class InTensorFlow:
+class TensorFlowSoftmax:
     """The softmax's gradients, written out."""
 
     whole_in_xla: bool = True
@@ -210,7 +210,9 @@ class InTensorFlow:
         return f32(tf.transpose(barrier(barrier(tf.transpose(hidden)) @ d_logits)))
 
 
-def _full(kernel: InTensorFlow, cluster: Cluster, params: Params, tokens: Tokens) -> HeadResult:
+def _full(
+    kernel: TensorFlowSoftmax, cluster: Cluster, params: Params, tokens: Tokens
+) -> HeadResult:
     """The targets index the cluster's table."""
     dtype = tokens.hidden.dtype
     table = tf.cast(params[cluster.table], dtype)
@@ -245,7 +247,7 @@ def _full_losses(
 
 
 def _sampled(
-    kernel: InTensorFlow,
+    kernel: TensorFlowSoftmax,
     cluster: Cluster,
     params: Params,
     tokens: Tokens,
@@ -309,8 +311,8 @@ def _sampled_losses(
 
 
 def _in_chunks(
-    chunk: Callable[[PerToken], tuple[list[Tensor], list[Tensor]]],
-    tokens: PerToken,
+    chunk: Callable[[TokenArrays], tuple[list[Tensor], list[Tensor]]],
+    tokens: TokenArrays,
     weights: list[Tensor],
     result_types: list[tf.DType],
     classes: int = 0,
@@ -327,7 +329,7 @@ def _in_chunks(
         padded = tf.pad(x, [[0, chunks * size - count]] + [[0, 0]] * (x.shape.rank - 1))
         return tf.reshape(padded, [chunks, size, *x.shape[1:]])
 
-    def step(totals: list[Tensor], some: PerToken) -> tuple[list[Tensor], list[Tensor]]:
+    def step(totals: list[Tensor], some: TokenArrays) -> tuple[list[Tensor], list[Tensor]]:
         results, gradients = chunk(some)
         return [a + b for a, b in zip(totals, gradients, strict=True)], results
 
@@ -377,12 +379,12 @@ def running_softmax(
 
 
 @traced
-def _side_by_side(splits: int, hidden: Tensor, targets: Tensor, *others: Any) -> Tensor:
+def _in_parallel(splits: int, hidden: Tensor, targets: Tensor, *others: Any) -> Tensor:
     shares = zip(tf.split(hidden, splits), tf.split(targets, splits), strict=True)
     return tf.concat([running_softmax(*share, *others) for share in shares], 0)
 
 
-class Turn(NamedTuple):
+class SoftmaxBatch(NamedTuple):
     """Some tokens that go through one cluster's softmax together. A token's log-probability is the
     sum over its turns."""
 
@@ -396,27 +398,29 @@ class Turn(NamedTuple):
 
 
 class ExactLogProbs(Protocol):
-    def turns(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> list[Turn]:
+    def softmax_batches(
+        self, tokens: NDArray[np.int64], targets: NDArray[np.int64]
+    ) -> list[SoftmaxBatch]:
         """On the host: the work that scores each of the `tokens` against its target."""
 
     def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
         """On the device: one turn."""
 
 
-def _turns(
+def _batches(
     cluster: int, most: int, tokens: NDArray[np.int64], targets: NDArray[np.int64]
-) -> list[Turn]:
-    turns = []
+) -> list[SoftmaxBatch]:
+    softmax_batches = []
     start = 0
     while (left := len(targets) - start) > 0:
         size = most if left >= most else FEW_TOKENS
         some = np.minimum(np.arange(start, start + size), len(targets) - 1)
-        turns.append(Turn(cluster, tokens[some], targets[some], min(size, left)))
+        softmax_batches.append(SoftmaxBatch(cluster, tokens[some], targets[some], min(size, left)))
         start += size
-    return turns
+    return softmax_batches
 
 
-class ByTheEquations:
+class PlainLogProbs:
     """Any head, from its `log_probs`."""
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -427,33 +431,37 @@ class ByTheEquations:
             self.spec.log_probs(params, hidden), tf.cast(targets, tf.int32), batch_dims=1
         )
 
-    def turns(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> list[Turn]:
-        return _turns(0, FEW_TOKENS, tokens, targets)
+    def softmax_batches(
+        self, tokens: NDArray[np.int64], targets: NDArray[np.int64]
+    ) -> list[SoftmaxBatch]:
+        return _batches(0, FEW_TOKENS, tokens, targets)
 
     def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
-        return self._score(self.spec.of_the_head(params), hidden, targets)
+        return self._score(self.spec.head_params(params), hidden, targets)
 
 
 @dataclass(frozen=True)
 class RunningSoftmax:
     layout: Layout
-    words_at_once: int
+    block_words: int
     token_splits: int
     """So many shares of the tokens go side by side."""
 
-    def turns(self, tokens: NDArray[np.int64], targets: NDArray[np.int64]) -> list[Turn]:
+    def softmax_batches(
+        self, tokens: NDArray[np.int64], targets: NDArray[np.int64]
+    ) -> list[SoftmaxBatch]:
         shortlist, *tail = self.layout.clusters
         numbers = np.searchsorted([cluster.start for cluster in tail], targets, side="right")
         entries = np.where(numbers, shortlist.size + numbers - 1, targets)
-        turns = _turns(0, MANY_TOKENS, tokens, entries)
+        softmax_batches = _batches(0, MANY_TOKENS, tokens, entries)
         for cluster in tail:
             members = numbers == cluster.number
             own = targets[members] - cluster.start
-            turns += _turns(cluster.number, MANY_TOKENS, tokens[members], own)
-        return turns
+            softmax_batches += _batches(cluster.number, MANY_TOKENS, tokens[members], own)
+        return softmax_batches
 
     def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
         words = self.layout.clusters[cluster]
         weights = params[words.table], bias_of(params, words)
-        vectors = narrowed(params, words, hidden)
-        return _side_by_side(self.token_splits, vectors, targets, *weights, self.words_at_once)
+        vectors = projected(params, words, hidden)
+        return _in_parallel(self.token_splits, vectors, targets, *weights, self.block_words)

@@ -19,9 +19,9 @@ from lm.util.tensors import (
     TokenIds,
     compiled,
     f32,
-    hashed,
     jit_remat,
-    scrambled,
+    keyed_hash,
+    murmur_mix,
 )
 
 
@@ -110,11 +110,11 @@ def mask(key: Scalar, place: str, rate: float, rows: Tensor, *positions: Tensor)
 
     A position is the sum of `positions`. Give a term for each axis: XLA would store their sum as a
     constant as large as a window, and read it from memory."""
-    seed = hashed(tf.cast(key, tf.uint32) + tf.constant(zlib.crc32(place.encode()), tf.uint32))
-    counter = scrambled(seed, rows)
+    seed = murmur_mix(tf.cast(key, tf.uint32) + tf.constant(zlib.crc32(place.encode()), tf.uint32))
+    counter = keyed_hash(seed, rows)
     for term in positions:
         counter += tf.cast(term, tf.uint32) * tf.constant(0x9E3779B9, tf.uint32)
-    return f32(hashed(counter) >= tf.constant(int(rate * 2**32), tf.uint32)) / (1 - rate)
+    return f32(murmur_mix(counter) >= tf.constant(int(rate * 2**32), tf.uint32)) / (1 - rate)
 
 
 def numbered(*shape: int) -> Tensor:

@@ -23,7 +23,7 @@ from lm.util.tensors import (
     f32,
     jit_remat,
     lookup,
-    only,
+    subset,
     traced,
 )
 
@@ -75,7 +75,7 @@ class Network:
         self.spec = spec
         self.recurrence = recurrence
         self.dtype = dtype
-        self._embed, self._top = jit(self._embedded), jit(_above_the_layers)
+        self._embed, self._top = jit(self._embedded), jit(_output_layer)
 
     @staticmethod
     @functools.lru_cache(16)
@@ -98,7 +98,7 @@ class Network:
         boundary: Boundary = no_boundary,
     ) -> Output:
         features, state = self.layers(params, ids, state, dropout, lines, touched_ids, boundary)
-        hidden, penalty = self._top(*boundary(only(params, [PROJECTION]), features), dropout)
+        hidden, penalty = self._top(*boundary(subset(params, [PROJECTION]), features), dropout)
         return Output(hidden, features, state, penalty)
 
     def layers(
@@ -113,10 +113,10 @@ class Network:
     ) -> tuple[Activations, State]:
         """The last layer's output, and the new state. If `params` hold only the touched words'
         vectors, `touched_ids` index those."""
-        x = self._embed(only(params, input_names(self.spec)), ids, touched_ids, dropout)
+        x = self._embed(subset(params, input_names(self.spec)), ids, touched_ids, dropout)
         new_state: list[LayerState] = []
         for layer, before in zip(self.spec.layers, state, strict=True):
-            own = only(params, map(layer.full_name, layer.params))
+            own = subset(params, map(layer.full_name, layer.params))
             if new_state:  # The first layer goes with the input.
                 own, x = boundary(own, x)
             p = dropout.weights(layer, layer_params(layer, own))
@@ -168,7 +168,7 @@ def _adaptive(spec: ModelSpec, params: Params, ids: Tensor) -> Tensor:
     return sum(parts[1:], parts[0])
 
 
-def _above_the_layers(
+def _output_layer(
     params: Params, features: Activations, dropout: Dropout
 ) -> tuple[Activations, Scalar]:
     x = dropout.activations(features, "output", dropout.rates.output)

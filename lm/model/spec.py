@@ -17,7 +17,7 @@ from lm.model.heads import HEAD, SCOPE, AdaptiveSoftmax, Cluster, Head, Layout, 
 from lm.model.weights import Filled, HostParams, LogUnigram, Param, Uniform, matrix
 from lm.util.errors import UserError
 from lm.util.setting import MAX_VOCABULARY, Group, GroupWithParts, Rate, with_parts
-from lm.util.tensors import Params, Tensor, only
+from lm.util.tensors import Params, Tensor, subset
 
 
 @with_parts
@@ -127,20 +127,20 @@ class ModelSpec:
         """On this weight's learning rate."""
         return 1.0
 
-    def of_the_head(self, params: Params) -> Params:
-        return only(params, (name for name in self.params if name.startswith(SCOPE)))
+    def head_params(self, params: Params) -> Params:
+        return subset(params, (name for name in self.params if name.startswith(SCOPE)))
 
-    def _under_the_heads_names(self, params: Params) -> Params:
-        return Params({name.removeprefix(SCOPE): x for name, x in self.of_the_head(params).items()})
+    def _unscoped(self, params: Params) -> Params:
+        return Params({name.removeprefix(SCOPE): x for name, x in self.head_params(params).items()})
 
     def log_probs(self, params: Params, hidden: Tensor) -> Tensor:
         """The head's own equations: `[N, vocabulary]`."""
-        return self.head.log_probs(self._under_the_heads_names(params), hidden)
+        return self.head.log_probs(self._unscoped(params), hidden)
 
     def token_losses(
         self, params: Params, hidden: Tensor, targets: Tensor, negatives: Negatives | None
     ) -> Tensor:
-        own = self._under_the_heads_names(params)
+        own = self._unscoped(params)
         return self.head.token_losses(own, hidden, targets, negatives)
 
     @property
@@ -223,7 +223,7 @@ def model_spec(model: Model, vocab_size: int) -> ModelSpec:
 # The weights' first values. They are drawn on the host, so that every device starts alike.
 
 
-def _slow_down(gates: NDArray[np.float32], signs: NDArray[np.int64], longest: float) -> None:
+def _chrono_init(gates: NDArray[np.float32], signs: NDArray[np.int64], longest: float) -> None:
     """After Tallec and Ollivier (2018): at a bias of log n, a state fades over about n tokens."""
     spans = np.geomspace(2, longest, gates.shape[1] // 3)
     gates[signs != 0, : len(spans)] = signs[signs != 0, None] * np.log(spans)
@@ -246,7 +246,7 @@ def initial_params(spec: ModelSpec, counts: NDArray[np.int64], seed: int) -> Hos
                 gates = value.reshape(len(parts), -1)
                 gates[:] = np.array(parts)[:, None]
                 if memory and spec.settings.longest_memory:
-                    _slow_down(gates, np.array(memory), spec.settings.longest_memory)
+                    _chrono_init(gates, np.array(memory), spec.settings.longest_memory)
             case LogUnigram(cluster):
                 value[:] = np.log(by_cluster[cluster] / by_cluster[cluster].sum())
     return HostParams(values)

@@ -13,13 +13,13 @@ from lm.model.spec import SPELLING, ModelSpec
 from lm.util.framework import tf
 from lm.util.tensors import Params, Tensor, compiled, f32
 
-TRAITS = 5
+FEATURES = 5
 FULL_SHARE, HALVING_COUNT = 0.3, 300
 """A rare word takes this much of each of its vectors, and one that is seen so often half as much."""
 
 
-class Spelling(NamedTuple):
-    """Each is `[words + 1, TRAITS]`: the last word is the spare one."""
+class SpellingIndex(NamedTuple):
+    """Each is `[words + 1, FEATURES]`: the last word is the spare one."""
 
     vectors: NDArray[np.int32]
     shares: NDArray[np.float32]
@@ -64,7 +64,7 @@ def _shape(word: str) -> str:
     return "".join(kind for kind, _ in itertools.groupby(kinds))
 
 
-def _traits(word: str, count: int) -> list[tuple[object, ...]]:
+def _features(word: str, count: int) -> list[tuple[object, ...]]:
     lower = word.lower()
     shape = _shape(word)
     return [
@@ -76,12 +76,12 @@ def _traits(word: str, count: int) -> list[tuple[object, ...]]:
     ]
 
 
-def spelling_of(words: Sequence[str], counts: NDArray[np.int64], size: int) -> Spelling:
+def spelling_of(words: Sequence[str], counts: NDArray[np.int64], size: int) -> SpellingIndex:
     """The `size` traits that the most words have get a vector each, if two or more have them. A run
     resumes exactly only while this stays as it is."""
-    traits = list(map(_traits, words, counts.tolist()))
-    commonest = Counter(itertools.chain(*traits)).most_common(size)
-    numbers = {trait: number for number, (trait, having) in enumerate(commonest) if having > 1}
-    vectors = np.array([[numbers.get(x, -1) for x in own] for own in traits] + [[-1] * TRAITS])
+    features = list(map(_features, words, counts.tolist()))
+    commonest = Counter(itertools.chain(*features)).most_common(size)
+    numbers = {feature: number for number, (feature, having) in enumerate(commonest) if having > 1}
+    vectors = np.array([[numbers.get(x, -1) for x in own] for own in features] + [[-1] * FEATURES])
     shares = (vectors >= 0) * (FULL_SHARE / (1 + np.append(counts, 0) / HALVING_COUNT))[:, None]
-    return Spelling(vectors.clip(0).astype(np.int32), shares.astype(np.float32))
+    return SpellingIndex(vectors.clip(0).astype(np.int32), shares.astype(np.float32))

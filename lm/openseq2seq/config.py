@@ -35,7 +35,7 @@ class Name:
         return self._path.rpartition(".")[2]
 
 
-def is_old(path: Path) -> bool:
+def is_openseq2seq(path: Path) -> bool:
     return bool(re.search(rb"(?m)^\W*base_params\s*=|import .*\bbase_params\b", path.read_bytes()))
 
 
@@ -129,7 +129,7 @@ def read(path: Path, changes: Mapping[str, Any], mode: str) -> tuple[Config, set
 def _check_filled_in(
     path: Path, placeholders: Mapping[str, str], config: Config, hint: str
 ) -> None:
-    has_text = config.names_text or processed.is_old(config.processed_data_folder)
+    has_text = config.names_text or processed.is_openseq2seq(config.processed_data_folder)
     if "data_root" in placeholders and not has_text:
         raise UserError(
             f"{path} leaves data_root as the placeholder {placeholders['data_root']}. Give "

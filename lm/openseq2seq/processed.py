@@ -9,17 +9,17 @@ from lm.data.corpus import reading
 from lm.data.corpus.reuse import cached
 from lm.data.corpus.splits import SPLITS
 from lm.data.corpus.store import Corpus, Size, Writer
-from lm.data.text.tokenizer import EOS, OPENSEQ2SEQS, UNK, Ids, Tokenizer
+from lm.data.text.tokenizer import EOS, OPENSEQ2SEQ_REPLACEMENTS, UNK, Ids, Tokenizer
 from lm.places import data_folder
 from lm.storage import digest
 from lm.util.errors import UserError
 
-REPLACEMENTS = OPENSEQ2SEQS
+REPLACEMENTS = OPENSEQ2SEQ_REPLACEMENTS
 FIELDS = ("text",)
 """All that such a folder holds."""
 
 
-def is_old(folder: str | Path | None) -> bool:
+def is_openseq2seq(folder: str | Path | None) -> bool:
     return folder is not None and all(
         Path(folder, name).is_file() for name in ("vocab.txt", "train.ids")
     )

@@ -29,18 +29,20 @@ def _newest(logdir: Path, below: str) -> Path | None:
     return max(found, key=_step, default=None)
 
 
-def is_old(logdir: Path) -> bool:
+def is_openseq2seq(logdir: Path) -> bool:
     found = _newest(logdir, "") or _newest(logdir, "best_models/")
     return found is not None and not RunFolder(logdir).exists()
 
 
 def _processed_folder(logdir: Path, config: Config) -> Path:
     """A checkpoint holds no vocabulary. It is in the config's folder, or in one beside the logdir."""
-    if processed.is_old(config.processed_data_folder):
+    if processed.is_openseq2seq(config.processed_data_folder):
         return Path(str(config.processed_data_folder))
-    if config.tokenizer.vocabulary and processed.is_old(Path(config.tokenizer.vocabulary).parent):
+    if config.tokenizer.vocabulary and processed.is_openseq2seq(
+        Path(config.tokenizer.vocabulary).parent
+    ):
         return Path(config.tokenizer.vocabulary).parent
-    beside = [path for path in logdir.resolve().parent.iterdir() if processed.is_old(path)]
+    beside = [path for path in logdir.resolve().parent.iterdir() if processed.is_openseq2seq(path)]
     if len(beside) != 1:
         raise UserError(
             f"{logdir} is an OpenSeq2Seq run, whose vocabulary is kept elsewhere. Give "

@@ -17,7 +17,7 @@ A100 = (8, 0)
 HOPPER_CUDA = 12050
 """The CUDA version of driver 555. TensorFlow has most kernels for compute capability 9.0 and later
 only as PTX 8.5, which an older driver cannot compile."""
-FEWEST_GPU_ROWS = 64
+MIN_GPU_ROWS = 64
 """With fewer at once, a time step is bound by reading the recurrent matrix and by its launches. This is
 an estimate, which `benchmarks.stablehlo.rows` can check on a real GPU."""
 
@@ -169,10 +169,10 @@ def flops_to_time(device: str) -> float:
     return math.inf if "GPU" in device else 2e11
 
 
-def fewest_rows(config: Config, device: str | None) -> int:
+def min_rows(config: Config, device: str | None) -> int:
     """That use a device well. None stands for the config's devices, where they are not at hand."""
     on_gpus = "GPU" in device if device else config.device != "cpu"
-    return FEWEST_GPU_ROWS if on_gpus else 1
+    return MIN_GPU_ROWS if on_gpus else 1
 
 
 def peak_memory(devices: Sequence[str]) -> dict[str, float]:

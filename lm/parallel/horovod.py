@@ -76,7 +76,7 @@ class Horovod(Replicas):
         # Its coordinator orders the sums, and each that waited for the last would miss a cycle. But
         # what it fuses depends on timing, and so would the order of additions. With fusion off it
         # crashes when it starts a second time, so an elastic job gives it one sum at a time.
-        self.sums_in_turn = self.is_elastic
+        self.serial_all_reduces = self.is_elastic
         if not self.is_elastic:
             env["HOROVOD_FUSION_THRESHOLD"] = "0"
         env.setdefault("HOROVOD_LOG_LEVEL", "fatal")
@@ -105,7 +105,7 @@ class Horovod(Replicas):
         return self.is_elastic and _host_changes().is_set()
 
     def _all_reduce(self, flat: tf.Tensor, name: str) -> tf.Tensor:
-        return self.hvd.allreduce(flat, op=self.hvd.Sum, name=name)
+        return self.hvd.allreduce(flat, op=self.hvd.AllReduce, name=name)
 
     def _on_host(self, collective: str, values: NDArray[Any], **options: Any) -> NDArray[Any]:
         with tf.device("/CPU:0"):
@@ -114,7 +114,7 @@ class Horovod(Replicas):
             ).numpy()
 
     def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
-        return self._on_host("allreduce", values, op=self.hvd.Sum)
+        return self._on_host("allreduce", values, op=self.hvd.AllReduce)
 
     def _gather_processes(self, rows: NDArray[Any]) -> NDArray[Any]:
         return self._on_host("allgather", rows)

@@ -25,7 +25,7 @@ class Watchdog:
     def __init__(self) -> None:
         self._last_beat = time.monotonic()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._last_beat = time.monotonic()
 
     @contextmanager
@@ -39,7 +39,7 @@ class Watchdog:
                     print(f"Error: {message}", file=sys.stderr, flush=True)
                     os._exit(EXIT_PEER_LOST)
 
-        self.beat()
+        self.heartbeat()
         threading.Thread(target=watch, daemon=True).start()
         try:
             yield
@@ -53,7 +53,7 @@ PIECE_WORDS = 1 << 22
 """A broadcast goes in pieces of 32 MB, so that the watchdog sees progress and no message is huge."""
 
 
-class Sum(NamedTuple):
+class AllReduce(NamedTuple):
     """A group of all-reduces in a traced step."""
 
     tensors: list[tf.Tensor]
@@ -77,7 +77,7 @@ class Replicas:
     name = "one device"
     is_elastic = False
     """Whether the job goes on when ranks come and go."""
-    sums_in_turn = True
+    serial_all_reduces = True
     """Whether an all-reduce is queued only when the one before it has ended. TensorFlow's collectives
     between hosts must start in one order. Within a host, it launches NCCL from a thread of its own,
     and a sum that this is late for would also wait for the next one's input."""
@@ -127,7 +127,7 @@ class Replicas:
         """On the host: the chief's `words`. The others pass as many."""
         return words
 
-    def sum(self, tensors: Sequence[tf.Tensor], previous: Sum | None = None) -> Sum:
+    def sum(self, tensors: Sequence[tf.Tensor], previous: AllReduce | None = None) -> AllReduce:
         """Within `run`: each tensor's sum over all replicas, in one all-reduce for each dtype.
         `previous` is the step's last such group.
 
@@ -136,13 +136,13 @@ class Replicas:
         sums = list(tensors)
         number = previous.number + 1 if previous else 0
         if self.count == 1:
-            return Sum(sums, number, None)
+            return AllReduce(sums, number, None)
         earlier = previous.tensors if previous else []
         queued = self._zero.read_value()
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             fused = {i: tensor for i, tensor in enumerate(tensors) if tensor.dtype == dtype}
             flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in fused.values()], 0)
-            with tf.control_dependencies(earlier if self.sums_in_turn else []):
+            with tf.control_dependencies(earlier if self.serial_all_reduces else []):
                 flat = tf.raw_ops.Snapshot(input=flat)  # An identity that is not optimised away.
             summed = self._all_reduce(flat, f"sum_{number}_{dtype.name}")
             earlier = [summed]
@@ -154,16 +154,16 @@ class Replicas:
                 part = tf.slice(summed, [start], [tf.size(tensor)])
                 sums[i] = tf.ensure_shape(tf.reshape(part, tf.shape(tensor)), tensor.shape)
                 start += tf.size(tensor)
-        return Sum(sums, number, tf.add_n(self._of_local_replicas(queued)))
+        return AllReduce(sums, number, tf.add_n(self._of_local_replicas(queued)))
 
-    def total(self, values: Any) -> NDArray[np.float64]:
+    def host_sum(self, values: Any) -> NDArray[np.float64]:
         """On the host: the sum over processes."""
-        self.watchdog.beat()
+        self.watchdog.heartbeat()
         return self._sum_processes(np.array(values, np.float64, ndmin=1))
 
     def gather(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         """Every process's `rows`, concatenated in order of rank."""
-        self.watchdog.beat()
+        self.watchdog.heartbeat()
         return self._gather_processes(rows)
 
     def _broadcast(self, array: NDArray[Any]) -> NDArray[Any]:
@@ -174,7 +174,7 @@ class Replicas:
         content = words.view(np.uint8)[: array.nbytes].view(array.dtype).reshape(array.shape)
         content[...] = array
         for start in range(0, len(words), PIECE_WORDS):
-            self.watchdog.beat()
+            self.watchdog.heartbeat()
             piece = words[start : start + PIECE_WORDS]
             piece[:] = self._broadcast_words(piece)
         return content
@@ -190,7 +190,7 @@ class Replicas:
             except (UserError, OSError) as error:
                 cause = explain(error) if isinstance(error, OSError) else str(error)
                 message = json.dumps({"error": cause}).encode()
-        size = int(self.total(len(message))[0])
+        size = int(self.host_sum(len(message))[0])
         reply = json.loads(
             self._broadcast(np.frombuffer(message or bytes(size), np.uint8)).tobytes()
         )
@@ -207,7 +207,7 @@ class Replicas:
         }
 
 
-def on_each_device(weights: Mapping[str, Any], replicas: Replicas) -> list[Params]:
+def replicate(weights: Mapping[str, Any], replicas: Replicas) -> list[Params]:
     copies = []
     for device in replicas.devices:
         with tf.device(device):
@@ -226,4 +226,4 @@ def summed_over_replicas(
 
     with ThreadPoolExecutor() as pool:
         others = [pool.submit(on_its_device, index) for index in range(1, len(replicas.devices))]
-        return replicas.total(on_its_device(0) + sum(other.result() for other in others))
+        return replicas.host_sum(on_its_device(0) + sum(other.result() for other in others))

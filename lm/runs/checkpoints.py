@@ -90,7 +90,7 @@ def _read_file(path: Path, select: Selection) -> Checkpoint:
         return Checkpoint(progress, arrays, digest(sums))
 
 
-def _first_whole(paths: list[Path], select: Selection, warns: bool = True) -> Checkpoint | None:
+def _first_intact(paths: list[Path], select: Selection, warns: bool = True) -> Checkpoint | None:
     for path in paths:
         try:
             return _read_file(path, select)
@@ -129,7 +129,7 @@ class Checkpoints:
         return self.best.exists() or bool(self.steps())
 
     def read_training_state(self) -> Checkpoint:
-        if checkpoint := _first_whole(list(self.steps().values()), _training_keys):
+        if checkpoint := _first_intact(list(self.steps().values()), _training_keys):
             return checkpoint
         other_way = (
             ", or start a new run from best.npz with --load_model" if self.best.exists() else ""
@@ -140,26 +140,26 @@ class Checkpoints:
 
     def read_progress(self) -> dict[str, Any] | None:
         """Of the newest that is whole."""
-        found = _first_whole(
+        found = _first_intact(
             [*self.steps().values(), *self.folder.glob(self.best.name)], lambda _: {}
         )
         return found and found.progress
 
     def read_best(self) -> SavedModel | None:
-        found = _first_whole([self.best], _model_keys) if self.best.exists() else None
+        found = _first_intact([self.best], _model_keys) if self.best.exists() else None
         return found and _as_saved(found, is_best=True)
 
     def read_latest(self) -> SavedModel | None:
-        found = _first_whole(list(self.steps().values()), _model_keys)
+        found = _first_intact(list(self.steps().values()), _model_keys)
         return found and _as_saved(found)
 
     def read_unvalidated(self, after: int) -> SavedModel | None:
         """The latest, if it is of a later step and training did not validate it."""
         paths = [path for step, path in self.steps().items() if step > after]
-        newest = _first_whole(paths, lambda _: {}, warns=False)
+        newest = _first_intact(paths, lambda _: {}, warns=False)
         if newest and _as_saved(newest).validation:
             return None
-        found = _first_whole(paths, _model_keys)
+        found = _first_intact(paths, _model_keys)
         return _as_saved(found) if found and not _as_saved(found).validation else None
 
     def _write(self, name: str, checkpoint: Checkpoint, keep: int | None) -> None:

@@ -117,7 +117,7 @@ def _check(copy: Path, address: str) -> None:
             export.checked(name)
 
 
-def _is_whole(copy: Path, address: str) -> bool:
+def _is_intact(copy: Path, address: str) -> bool:
     with suppress(Damaged):
         _check(copy, address)
         return True
@@ -136,7 +136,7 @@ def _current_copy(address: str, home: Path, work: Path) -> Path:
                 "--mode=export wrote, or of its archive."
             )
         version = [sha256(path) for path in sorted(work.iterdir())]
-    if _is_whole(copy := home / digest(version), address):
+    if _is_intact(copy := home / digest(version), address):
         return copy
     say(f"Copying {address} to {copy}")
     with atomic_folder(copy) as draft:
@@ -158,7 +158,7 @@ def cached_copy(address: str) -> Path:
         try:
             return _current_copy(address, home, work)
         except Unreadable as error:
-            copies = (x for x in home.iterdir() if x.suffix != PARTIAL and _is_whole(x, address))
+            copies = (x for x in home.iterdir() if x.suffix != PARTIAL and _is_intact(x, address))
             if not (latest := max(copies, key=lambda x: x.stat().st_mtime, default=None)):
                 raise
             warn(f"{error}\nUsing the copy that was made of it earlier.")

@@ -28,8 +28,16 @@ from lm.data.text.tokenizer import (
 from lm.model.weights import HostParams
 from lm.runs import folder
 from lm.runs.checkpoints import SavedModel
-from lm.runs.folder import RunFolder, Stored, upgraded
-from lm.storage import PARTIAL, digest, read_versioned, seal_holds, sealed, sha256, write_json
+from lm.runs.folder import RunFolder, StoredModel, upgraded
+from lm.storage import (
+    PARTIAL,
+    checksum_matches,
+    digest,
+    read_versioned,
+    sha256,
+    with_checksum,
+    write_json,
+)
 from lm.util import machine
 from lm.util.errors import Damaged, UserError
 
@@ -104,7 +112,7 @@ def formats_of(model: str, path: Path) -> dict[str, str]:
     fingerprint."""
     with suppress(UserError):
         manifest = read_versioned(path / MANIFEST, FORMAT)[1]
-        if manifest.get("model") == model and seal_holds(manifest):
+        if manifest.get("model") == model and checksum_matches(manifest):
             found = {x: _checksum(path / x) for x in MODEL_FILES.values() if (path / x).exists()}
             return {x: found[x] for x in found if found[x] == manifest["sha256"].get(x)}
     return {}
@@ -126,7 +134,7 @@ def describe(
     config: Config,
     source: "ModelFolder",
     tokenizer: Tokenizer,
-    saved: Stored,
+    saved: StoredModel,
     state_size: int,
     more_settings: Iterable[str],
     model: str,
@@ -154,7 +162,7 @@ def describe(
         manifest["classes"] = source.classes
     if parts := {k: v for k, v in source.fingerprints.items() if k.startswith("model.")}:
         manifest["parts"] = parts
-    write_json(work / MANIFEST, FORMAT, sealed(manifest))
+    write_json(work / MANIFEST, FORMAT, with_checksum(manifest))
 
 
 class ExportFolder:
@@ -167,7 +175,7 @@ class ExportFolder:
         self.path = path
         self.origin = origin
         self._version, self._manifest = read_versioned(path / MANIFEST, FORMAT)
-        if "step" not in self._manifest or not seal_holds(self._manifest):
+        if "step" not in self._manifest or not checksum_matches(self._manifest):
             raise self._damaged(MANIFEST)
         self.step: int = self._manifest["step"]
         self.classes: list[str] = self._manifest.get("classes", [])
@@ -229,7 +237,7 @@ class ExportFolder:
     def as_run(self, purpose: str) -> NoReturn:
         raise UserError(f"{purpose} needs a run folder, and {self.path} is an export.")
 
-    def onnx(self, int8: bool) -> Stored | None:
+    def onnx(self, int8: bool) -> StoredModel | None:
         """None if its weights are to run in TensorFlow. A folder that has only the int8 model needs no
         setting to use it."""
         kinds = ["onnx_int8"] if int8 else ["onnx", "onnx_int8"]
@@ -245,7 +253,7 @@ class ExportFolder:
                 f"{self.origin or self.path} has no {MODEL_FILES[kinds[0]]}. Export again, with "
                 f"{kinds[0]} in --export.formats."
             )
-        return Stored(self.step, self.checked(names[0]), self._manifest.get("checkpoint"))
+        return StoredModel(self.step, self.checked(names[0]), self._manifest.get("checkpoint"))
 
     def check_has_weights(self) -> None:
         if WEIGHTS not in self.checksums:

@@ -14,18 +14,18 @@ from pydantic import ValidationError
 from lm.config import Config
 from lm.config.overrides import explain, without_secrets
 from lm.config.roles import UNSTORED, is_fixed
-from lm.config.settings import FORMER_SPLITS, flatten
+from lm.config.settings import LEGACY_SPLITS, flatten
 from lm.data.corpus.store import Corpus
-from lm.data.text.tokenizer import OPENSEQ2SEQS, Tokenizer
+from lm.data.text.tokenizer import OPENSEQ2SEQ_REPLACEMENTS, Tokenizer
 from lm.runs import metrics
 from lm.runs.checkpoints import Checkpoints, SavedModel
 from lm.storage import (
     PARTIAL,
     atomic_folder,
+    checksum_matches,
     read_json,
     read_versioned,
-    seal_holds,
-    sealed,
+    with_checksum,
     write_json,
 )
 from lm.util.console import warn
@@ -34,7 +34,7 @@ from lm.util.errors import Damaged, UserError
 # A run folder or an export lists every setting, so an older one's pass through here as they are read.
 
 
-FORMER_WEIGHTS = {
+LEGACY_WEIGHTS = {
     **dict.fromkeys(["lm_weight", "graph_weight"], 1.0),
     **dict.fromkeys(["length_bonus", "unknown_penalty", "ngram_weight", "frequency_discount"], 0.0),
 }
@@ -42,17 +42,19 @@ FORMER_WEIGHTS = {
 
 def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """From run.json's format 1 and export.json's 1 and 2, which stored these defaults as if chosen."""
-    score = {k: v for k, v in settings.get("score", {}).items() if v != FORMER_WEIGHTS.get(k)}
+    score = {k: v for k, v in settings.get("score", {}).items() if v != LEGACY_WEIGHTS.get(k)}
     score["format"] = "table" if score.get("format") == "table" else None
     best: bool | str = True
-    if settings.get("tokenizer", {}).get("replacements") == list(map(list, OPENSEQ2SEQS)):
+    if settings.get("tokenizer", {}).get("replacements") == list(
+        map(list, OPENSEQ2SEQ_REPLACEMENTS)
+    ):
         best = "always" if settings.get("restore_best_checkpoint") else False
     return settings | {"score": score, "restore_best_checkpoint": best}
 
 
-def with_former_splits(settings: dict[str, Any]) -> dict[str, Any]:
+def with_legacy_splits(settings: dict[str, Any]) -> dict[str, Any]:
     """From run.json's formats 1 and 2, so that the corpus can be prepared again as it was."""
-    return settings | {"data": settings.get("data", {}) | FORMER_SPLITS}
+    return settings | {"data": settings.get("data", {}) | LEGACY_SPLITS}
 
 
 FORMAT = 3
@@ -71,7 +73,7 @@ RESTORE_CORPUS = (
 )
 
 
-class Stored(NamedTuple):
+class StoredModel(NamedTuple):
     """The model that a folder holds: a checkpoint's weights, or an ONNX file."""
 
     step: int
@@ -115,14 +117,14 @@ class RunFolder:
         version, content = read_versioned(path, FORMAT)
         if not isinstance(content.get("config"), dict):
             raise Damaged(f"{path} is damaged: it holds no settings.")
-        if not seal_holds(content):
+        if not checksum_matches(content):
             warn(
                 f"{path} was edited or damaged after it was written. Its settings are used as they are."
             )
         settings = {name: x for name, x in content["config"].items() if name not in UNSTORED}
         try:
             settings = upgraded(settings) if version < 2 else settings
-            settings = with_former_splits(settings) if version < 3 else settings
+            settings = with_legacy_splits(settings) if version < 3 else settings
             return Config.model_validate(settings | {"logdir": self.path})
         except (AttributeError, TypeError):
             raise Damaged(f"{path} is damaged.") from None
@@ -270,10 +272,10 @@ class RunFolder:
         """The settings, and the copy of the corpus unless it is there and whole."""
         settings = without_secrets(config).model_dump(mode="json")
         parts = {"parts": fingerprints} if fingerprints else {}
-        write_json(self.path / MANIFEST, FORMAT, sealed({"config": settings, **parts}))
-        stored = Corpus.if_whole(self.path / "corpus")
+        write_json(self.path / MANIFEST, FORMAT, with_checksum({"config": settings, **parts}))
+        stored = Corpus.if_intact(self.path / "corpus")
         if stored and stored.fingerprint == corpus.fingerprint:
-            stored.gain_unknown_words(corpus)
+            stored.copy_oov_tokens(corpus)
             return
         if self.checkpoints.any() and (self.path / "corpus").exists():
             warn(f"{self.path / 'corpus'} was damaged, and is written again.")

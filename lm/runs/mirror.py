@@ -33,12 +33,12 @@ BLOCK = 1 << 22
 class Remote:
     """A run folder's files at an fsspec address. Names are relative to the folder."""
 
-    def __init__(self, url: str, beat: Callable[[], None]) -> None:
-        """`beat` is called whenever a transfer gets on. Not every file system's `put_file` reports
+    def __init__(self, url: str, heartbeat: Callable[[], None]) -> None:
+        """`heartbeat` is called whenever a transfer gets on. Not every file system's `put_file` reports
         that, and it takes a path, which a newer checkpoint may replace during the copy."""
         self.filesystem, root = file_system(url)
         self.root = root.rstrip("/")
-        self._beat = beat
+        self._heartbeat = heartbeat
         generic = type(self.filesystem).mv is fsspec.AbstractFileSystem.mv
         self._has_folders = not (generic or self.filesystem.async_impl)
         """Otherwise it is a store of objects, which cannot rename, and whose `mv` globs its source."""
@@ -46,7 +46,7 @@ class Remote:
     def _copy(self, source: IO[bytes], target: IO[bytes]) -> None:
         while block := source.read(BLOCK):
             target.write(block)
-            self._beat()
+            self._heartbeat()
 
     def _exists(self, path: str) -> bool:
         self.filesystem.invalidate_cache()
@@ -122,7 +122,7 @@ RETRY_SECONDS = 10.0
 FETCHED_CHECKPOINTS = 2
 
 
-class Holding(NamedTuple):
+class MirrorState(NamedTuple):
     steps: dict[int, str]
     owner: str | None
     has_best: bool
@@ -133,7 +133,7 @@ class Holding(NamedTuple):
         return bool(self.steps) or self.has_best
 
     @property
-    def is_someones(self) -> bool:
+    def is_taken(self) -> bool:
         """A first copy that never got as far as a model has nothing to lose."""
         return self.has_a_model or (self.has_files and not self.owner)
 
@@ -147,13 +147,13 @@ def stored_config(url: str) -> Config | None:
 
 
 class Mirror:
-    def __init__(self, url: str, run: RunFolder, beat: Callable[[], None]) -> None:
-        """`beat` is called while this process waits for the store."""
+    def __init__(self, url: str, run: RunFolder, heartbeat: Callable[[], None]) -> None:
+        """`heartbeat` is called while this process waits for the store."""
         self.url = url
         self.run = run
         self.id = uuid.uuid4().hex
-        self._beat = beat
-        self._last_sign = time.monotonic()
+        self._heartbeat = heartbeat
+        self._last_progress = time.monotonic()
         self._is_ours = False
         self._sent = dict[str, object]()
         self.failure: str | None = None
@@ -161,24 +161,24 @@ class Mirror:
         self._wanted, self._ending = threading.Event(), threading.Event()
 
     def _connect(self) -> Remote:
-        def got_on() -> None:
-            self._last_sign = time.monotonic()
+        def on_progress() -> None:
+            self._last_progress = time.monotonic()
             if threading.current_thread().name != "mirror":
-                self._beat()
+                self._heartbeat()
 
-        return Remote(self.url, got_on)
+        return Remote(self.url, on_progress)
 
-    def _holding(self) -> Holding:
+    def _read_state(self) -> MirrorState:
         remote = self._connect()
         owner = json.loads(remote.read(OWNER) or "{}")
         check_format(owner.get("format", FORMAT), FORMAT, Path(OWNER))
         files = set(remote.names()) - SIDE_FILES
         checkpoints = remote.names("checkpoints") if "checkpoints" in files else []
-        return Holding(
+        return MirrorState(
             by_step(checkpoints), owner.get("id"), "best.npz" in checkpoints, bool(files)
         )
 
-    def _in_time(self, work: Callable[[], Any]) -> "Future[Any]":
+    def _in_background(self, work: Callable[[], Any]) -> "Future[Any]":
         """On a thread that a silent store cannot keep the process alive by."""
         result: Future[Any] = Future()
 
@@ -191,13 +191,13 @@ class Mirror:
         threading.Thread(target=run, name="mirror", daemon=True).start()
         return result
 
-    def _wait_for(self, result: "Future[Any]", most_seconds: float) -> Any:
-        self._last_sign = began = time.monotonic()
+    def _wait_for(self, result: "Future[Any]", max_seconds: float) -> Any:
+        self._last_progress = began = time.monotonic()
         while not result.done():
             now = time.monotonic()
-            if now - self._last_sign > ANSWER_SECONDS or now - began > most_seconds:
+            if now - self._last_progress > ANSWER_SECONDS or now - began > max_seconds:
                 raise TimeoutError(f"no answer in {now - began:.0f} s")
-            self._beat()
+            self._heartbeat()
             time.sleep(0.02)
         return result.result()
 
@@ -217,7 +217,9 @@ class Mirror:
         own = remembered or run.checkpoints.read_progress()
         self.id = (own and own.get("mirror_id")) or self.id
         try:
-            held: Holding = self._wait_for(self._in_time(self._holding), ANSWER_SECONDS)
+            state: MirrorState = self._wait_for(
+                self._in_background(self._read_state), ANSWER_SECONDS
+            )
         except (ImportError, ValueError) as error:
             raise UserError(f"The mirror {url} cannot be used: {error}") from None
         except UserError:
@@ -231,22 +233,22 @@ class Mirror:
                 ) from None
             warn(f"The mirror {url} cannot be reached ({error}). It is tried again at each save.")
             return
-        if held.is_someones and not held.has_a_model:
+        if state.is_taken and not state.has_a_model:
             raise UserError(
                 f"The mirror {url} holds files that are no run's, and could be overwritten. Give "
                 "--mirror a new or empty folder."
             )
-        if held.has_a_model and (not continue_learning or (own and held.owner != self.id)):
+        if state.has_a_model and (not continue_learning or (own and state.owner != self.id)):
             resume = "" if own else "Add --continue_learning to go on with it, or "
             raise UserError(
                 f"The mirror {url} already holds another run. {resume}{'c' if resume else 'C'}hoose "
                 "another --mirror."
             )
-        self._is_ours = held.has_a_model
-        self.id = (held.has_a_model and held.owner) or self.id
+        self._is_ours = state.has_a_model
+        self.id = (state.has_a_model and state.owner) or self.id
         newest = max(run.checkpoints.steps(), default=-1)
-        newer = [name for step, name in held.steps.items() if step > newest]
-        if newer or (held.has_best and not run.checkpoints.any()):
+        newer = [name for step, name in state.steps.items() if step > newest]
+        if newer or (state.has_best and not run.checkpoints.any()):
             say(f"Fetching {[*newer, BEST][0]} from {url}")
             with errors_named(url):
                 self._fetch(newer[:FETCHED_CHECKPOINTS])
@@ -270,11 +272,11 @@ class Mirror:
         if not (steps := self.run.checkpoints.steps()):
             return
         home = self.run.path
-        held = self._holding()
+        state = self._read_state()
         remote = self._connect()
-        if held.is_someones and held.owner != self.id and not self._is_ours:
-            raise UserError(f"it holds {'another run' if held.has_a_model else 'other files'}")
-        if held.owner != self.id:
+        if state.is_taken and state.owner != self.id and not self._is_ours:
+            raise UserError(f"it holds {'another run' if state.has_a_model else 'other files'}")
+        if state.owner != self.id:
             self._sent.clear()
             remote.put(OWNER, io.BytesIO(json.dumps({"format": FORMAT, "id": self.id}).encode()))
         self._is_ours = False
@@ -283,7 +285,7 @@ class Mirror:
             if path.exists():
                 self._send_file(remote, path)
         self._send_file(remote, newest)
-        for name in [name for older, name in held.steps.items() if older < step][keep - 1 :]:
+        for name in [name for older, name in state.steps.items() if older < step][keep - 1 :]:
             remote.remove(f"checkpoints/{name}")
 
     def _send_file(self, remote: Remote, path: Path) -> None:
@@ -294,7 +296,7 @@ class Mirror:
                 remote.put(name, source)
             self._sent[name] = stamp
 
-    def _keep_up(self, keep: int) -> None:
+    def _sync_loop(self, keep: int) -> None:
         """Until the end, which gets one last try, whose failure is raised."""
         failing = False
         while not self._ending.is_set():
@@ -313,17 +315,17 @@ class Mirror:
         self._send(keep)
 
     @contextmanager
-    def copying(self, keep: int, most_seconds: float) -> Iterator[None]:
-        """Copy after each save. At the end, wait up to `most_seconds` for the last one."""
+    def copying(self, keep: int, max_seconds: float) -> Iterator[None]:
+        """Copy after each save. At the end, wait up to `max_seconds` for the last one."""
         self.run.checkpoints.after_write = self._wanted.set
-        done = self._in_time(lambda: self._keep_up(keep))
+        done = self._in_background(lambda: self._sync_loop(keep))
         try:
             yield
         finally:
             self._ending.set()
             self._wanted.set()
             try:
-                self._wait_for(done, most_seconds)
+                self._wait_for(done, max_seconds)
             except Exception as error:
                 self.failure = (
                     f"The mirror {self.url} lacks the last checkpoint ({error}). Keep {self.run.path}: "

@@ -8,11 +8,11 @@ from lm.config import Config
 from lm.config.overrides import override
 from lm.kernels.check import PROBES, changed_parts
 from lm.parallel import devices
-from lm.parallel.replicas import Replicas, on_each_device
+from lm.parallel.replicas import Replicas, replicate
 from lm.runs.checkpoints import SavedModel
 from lm.runs.exported import ExportFolder, ModelFolder
 from lm.runs.folder import RunFolder
-from lm.storage import digest, read_json, seal_holds, sealed, write_json
+from lm.storage import checksum_matches, digest, read_json, with_checksum, write_json
 from lm.tasks import task_for, task_type
 from lm.util.console import say
 from lm.util.errors import Damaged, UserError
@@ -75,7 +75,7 @@ def chosen(
     if not (result := _kept(run, key)):
         result = _better(run, override(config, settings), found, later, replicas)
         with suppress(OSError):  # A run folder may be read-only.
-            write_json(run.choice, FORMAT, sealed({"key": key, "validation": result}))
+            write_json(run.choice, FORMAT, with_checksum({"key": key, "validation": result}))
     winner = later if result["step"] == later.step else found
     return winner._replace(progress=winner.progress | {"last_validation": result}, is_best=True)
 
@@ -91,7 +91,7 @@ def short_validation(run: RunFolder, config: Config, params: Params) -> dict[str
 def _kept(run: RunFolder, key: str) -> dict[str, Any] | None:
     with suppress(Damaged, OSError):
         content = read_json(run.choice, FORMAT)
-        if content.get("key") == key and seal_holds(content):
+        if content.get("key") == key and checksum_matches(content):
             return content.get("validation")
     return None
 
@@ -108,7 +108,7 @@ def _better(
     def validated(saved: SavedModel) -> dict[str, Any]:
         task.spec.check_fits(saved.weights)
         say(f"Validating the checkpoint of step {saved.step}, to find the best")
-        result = task.validate(on_each_device(saved.weights, alone))
+        result = task.validate(replicate(saved.weights, alone))
         return {"step": saved.step, **result}
 
     is_as_trained = config.model.model_dump() == run.config.model.model_dump()

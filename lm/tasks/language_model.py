@@ -11,7 +11,7 @@ from lm.config import Config
 from lm.data.corpus.store import Corpus
 from lm.data.pipeline import WindowPipeline
 from lm.evaluation.perplexity import Evaluator, split_text
-from lm.evaluation.segments import cut
+from lm.evaluation.segments import segments_at
 from lm.kernels.backward import WindowPass
 from lm.kernels.plan import Plan
 from lm.model.heads import HEAD
@@ -59,7 +59,7 @@ class LanguageModelTask(Task):
 
     def starting_weights(self, source: ModelFolder) -> HostParams:
         config = self.config
-        transfer.warn_of_unshaped_changes(source.config, config)
+        transfer.warn_of_changed_maths(source.config, config)
         old = choice.for_use(source, source.config, config.restore_best_checkpoint, self.replicas)
         return transfer.for_another_vocabulary(old.weights, source.tokenizer, config, self.corpus)
 
@@ -98,7 +98,7 @@ class LanguageModelTask(Task):
         """The start of the validation text, with each token's surprisal."""
         tokenizer = self.corpus.tokenizer
         ids = self.corpus.ids("valid")[:SAMPLE_TOKENS]
-        segments = cut(len(ids), np.flatnonzero(ids == tokenizer.eos) + 1)
+        segments = segments_at(len(ids), np.flatnonzero(ids == tokenizer.eos) + 1)
         with tf.device(self.replicas.devices[0]):
             bits = -self._evaluator.scorer.log_probs(params, ids, segments) / math.log(2)
         scored = [(tokenizer.tokens[x], own) for x, own in zip(ids, bits.tolist(), strict=True)]

@@ -33,7 +33,7 @@ def ids_before(before: Tokenizer, now: Tokenizer) -> NDArray[np.int64]:
     return old_ids
 
 
-def warn_of_unshaped_changes(source: Config, config: Config) -> None:
+def warn_of_changed_maths(source: Config, config: Config) -> None:
     """These change what the same weights compute, and their shapes do not show it."""
     names = Names("model.residual model.input_scale model.norm_epsilon")
     theirs = names.of(source)

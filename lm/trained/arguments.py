@@ -24,7 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Rule(NamedTuple):
+class Validator(NamedTuple):
     one: str
     many: str
     """What is wanted, in words."""
@@ -79,66 +79,68 @@ def _has_items(value: Any) -> bool:
     return is_iterable and getattr(value, "ndim", 1) != 0
 
 
-DICT = Rule("a dict", "dicts", _is_a(Mapping))
-RULES: dict[Any, Rule] = {
-    Any: Rule("anything", "anything", lambda _: True),
-    NoneType: Rule("None", "None", _is_a(NoneType)),
-    str: Rule("a string", "strings", _is_a(str), _text),
-    Path: Rule("a path", "paths", _is_path, lambda x, _: x if isinstance(x, str) else Path(x)),
-    bool: Rule(
+DICT = Validator("a dict", "dicts", _is_a(Mapping))
+VALIDATORS: dict[Any, Validator] = {
+    Any: Validator("anything", "anything", lambda _: True),
+    NoneType: Validator("None", "None", _is_a(NoneType)),
+    str: Validator("a string", "strings", _is_a(str), _text),
+    Path: Validator("a path", "paths", _is_path, lambda x, _: x if isinstance(x, str) else Path(x)),
+    bool: Validator(
         "a bool",
         "bools",
         lambda x: isinstance(x, numbers.Integral | np.bool_) and x in (0, 1),
         lambda x, _: bool(x),
     ),
-    int: Rule(
+    int: Validator(
         "a whole number from 0 up", "whole numbers", _is_whole, lambda x, _: operator.index(x)
     ),
-    float: Rule("a number", "numbers", _is_a(numbers.Real), lambda x, _: float(x)),
+    float: Validator("a number", "numbers", _is_a(numbers.Real), lambda x, _: float(x)),
     dict: DICT,
     Mapping: DICT,
-    Callable: Rule("a function", "functions", callable),
+    Callable: Validator("a function", "functions", callable),
 }
 
 
-def _any_of(options: Sequence[Any]) -> Rule:
+def _any_of(options: Sequence[Any]) -> Validator:
     # Beside Path, a string is a file's name, which need not be text.
-    rules = [_rule(x) for x in options if x is not str or Path not in options]
-    return Rule(
-        " or ".join(rule.one for rule in rules),
-        " or ".join(rule.many for rule in rules),
-        lambda value: any(rule.fits(value) for rule in rules),
-        lambda value, name: next(x for x in rules if x.fits(value)).convert(value, name),
+    validators = [_validator(x) for x in options if x is not str or Path not in options]
+    return Validator(
+        " or ".join(validator.one for validator in validators),
+        " or ".join(validator.many for validator in validators),
+        lambda value: any(validator.fits(value) for validator in validators),
+        lambda value, name: next(x for x in validators if x.fits(value)).convert(value, name),
     )
 
 
-def _items_of(rule: Rule, is_lazy: bool) -> Rule:
+def _items_of(validator: Validator, is_lazy: bool) -> Validator:
     """A stream's items are checked as they are read."""
 
     def convert(values: Iterable[Any], name: str) -> Iterable[Any]:
-        items = (rule.apply(x, f"Item {n} of {name}") for n, x in enumerate(values, 1))
+        items = (validator.apply(x, f"Item {n} of {name}") for n, x in enumerate(values, 1))
         return items if is_lazy and not isinstance(values, list | tuple) else list(items)
 
-    return Rule(f"a list of {rule.many}", f"lists of {rule.many}", _has_items, convert)
+    return Validator(
+        f"a list of {validator.many}", f"lists of {validator.many}", _has_items, convert
+    )
 
 
-def _rule(annotation: Any) -> Rule:
+def _validator(annotation: Any) -> Validator:
     kind = get_origin(annotation) or annotation
     inner = get_args(annotation)
     if annotation is ArrayLike:
-        return Rule("an array of numbers", "arrays", _is_array)
-    if kind in RULES:
-        return RULES[kind]
+        return Validator("an array of numbers", "arrays", _is_array)
+    if kind in VALIDATORS:
+        return VALIDATORS[kind]
     if kind in (Union, UnionType):
         return _any_of(inner)
     if kind is Literal:
         words = " or ".join(map(repr, inner))
-        return Rule(words, words, lambda value: isinstance(value, str) and value in inner)
+        return Validator(words, words, lambda value: isinstance(value, str) and value in inner)
     if annotation == Iterable[Any]:  # A dataset must stay one, and its reader checks it.
-        return RULES[Any]
+        return VALIDATORS[Any]
     if kind in (Iterable, Sequence, list):
-        return _items_of(_rule(inner[0]), is_lazy=kind is Iterable)
-    return Rule(f"an lm.{kind.__name__}", f"lm.{kind.__name__}s", _is_a(kind))
+        return _items_of(_validator(inner[0]), is_lazy=kind is Iterable)
+    return Validator(f"an lm.{kind.__name__}", f"lm.{kind.__name__}s", _is_a(kind))
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
@@ -146,22 +148,24 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
     signature = inspect.signature(function)
 
     @functools.cache
-    def rule_of(name: str) -> Rule:
+    def validator_of(name: str) -> Validator:
         # Not `get_type_hints`, as what a function returns may be imported only for mypy.
         annotation = signature.parameters[name].annotation
         if annotation is inspect.Parameter.empty:
-            return RULES[Any]
+            return VALIDATORS[Any]
         is_deferred = isinstance(annotation, str)
-        return _rule(eval(annotation, function.__globals__) if is_deferred else annotation)
+        return _validator(eval(annotation, function.__globals__) if is_deferred else annotation)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         bound = signature.bind(*args, **kwargs)
         for name, value in bound.arguments.items():
             if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
-                bound.arguments[name] = {k: rule_of(name).apply(v, k) for k, v in value.items()}
+                bound.arguments[name] = {
+                    k: validator_of(name).apply(v, k) for k, v in value.items()
+                }
             else:
-                bound.arguments[name] = rule_of(name).apply(value, name)
+                bound.arguments[name] = validator_of(name).apply(value, name)
         return function(*bound.args, **bound.kwargs)
 
     return call

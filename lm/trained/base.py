@@ -15,7 +15,7 @@ from lm.inference.engines import Engine
 from lm.model.spec import ModelSpec
 from lm.runs import metrics
 from lm.runs.exported import ExportFolder, ModelFolder
-from lm.runs.folder import RunFolder, Stored
+from lm.runs.folder import RunFolder, StoredModel
 from lm.trained.arguments import checked
 from lm.util import machine
 from lm.util.errors import UserError
@@ -43,7 +43,7 @@ class OpenModel(ABC):
         self.config = config
         self.folder = folder
         self._tokenizer = folder.tokenizer
-        self._saved: Stored | None = None
+        self._saved: StoredModel | None = None
         self.refusal = refusal
 
     @abstractmethod
@@ -83,17 +83,17 @@ class OpenModel(ABC):
         return override(self.config, {f"{group}.{name}": value for name, value in plain.items()})
 
     @cached_property
-    def _onnx(self) -> Stored | None:
+    def _onnx(self) -> StoredModel | None:
         if isinstance(self.folder, ExportFolder):
             return self.folder.onnx(self.config.use_int8)
         return None
 
     @property
-    def _stored(self) -> Stored:
+    def _stored(self) -> StoredModel:
         """The model that `_engine` runs."""
         return self._onnx or self._checkpoint()
 
-    def _checkpoint(self, replicas: Replicas | None = None) -> Stored:
+    def _checkpoint(self, replicas: Replicas | None = None) -> StoredModel:
         """The weights, read once. `replicas` validate a checkpoint, if that is needed to choose one."""
         if self.refusal:
             raise self.refusal
@@ -101,7 +101,7 @@ class OpenModel(ABC):
             from lm.tasks.choice import for_use
 
             saved = for_use(self.folder, self.config, self.config.restore_best_checkpoint, replicas)
-            self._saved = Stored(saved.step, saved.weights, saved.checksum, saved.validation)
+            self._saved = StoredModel(saved.step, saved.weights, saved.checksum, saved.validation)
         return self._saved
 
     @property
@@ -131,14 +131,14 @@ class OpenModel(ABC):
     def _on_replicas(
         self, config: Config, spec: ModelSpec
     ) -> Iterator[tuple[Replicas, list[Params]]]:
-        from lm.parallel.replicas import on_each_device
+        from lm.parallel.replicas import replicate
         from lm.parallel.start import start
 
         with start(config) as replicas, exact_float32():
             # Only now: choosing a checkpoint may run TensorFlow, which fixes its devices.
             saved = self._checkpoint(replicas)
             spec.check_fits(self._weights)
-            params = on_each_device(self._weights, replicas)
+            params = replicate(self._weights, replicas)
             self._saved = saved._replace(model=params[0])
             yield replicas, params
 

@@ -14,7 +14,7 @@ import numpy as np
 from lm.data.corpus.reading import text_value
 from lm.data.text.tokenizer import warn_if_unknown
 from lm.inference import inputs
-from lm.inference.inputs import as_they_come
+from lm.inference.inputs import available_batches
 from lm.storage import to_json
 from lm.tasks.classifier import examples
 from lm.tasks.classifier.examples import encode_document
@@ -27,7 +27,7 @@ from lm.util.errors import UserError
 if TYPE_CHECKING:
     from lm.inference.checkpoint_engine import ClassEngine
 
-TEXTS_AT_ONCE = 2048
+TEXTS_PER_BATCH = 2048
 NOT_A_LANGUAGE_MODEL = (
     "It predicts classes, not text: use --mode=eval, infer or export, or `classify` from Python."
 )
@@ -72,7 +72,7 @@ class Classifier(OpenModel):
         """`classify` for input of any length: results come in order, a batch at a time."""
         tokenizer = self._tokenizer
         numbered = enumerate(texts, 1)
-        while some := list(itertools.islice(numbered, TEXTS_AT_ONCE)):
+        while some := list(itertools.islice(numbered, TEXTS_PER_BATCH)):
             plain = (text_value(text, "text", f"Item {number}") for number, text in some)
             ids = [encode_document(text, tokenizer) for text in plain]
             counts = np.bincount(np.concatenate(ids))
@@ -99,7 +99,7 @@ class Classifier(OpenModel):
         else:
             file = inputs.with_every_row(input)
             texts = (x.text for x in examples.read(file, self.config, labelled=False))
-            batches = as_they_come(texts, len) if file.is_pipe else [texts]
+            batches = available_batches(texts, len) if file.is_pipe else [texts]
         found = itertools.chain.from_iterable(map(self.classify_stream, batches))
         return (to_json(dataclasses.asdict(each)) for each in found)
 

@@ -19,8 +19,8 @@ from lm.data.corpus import reading
 from lm.inference import inputs
 from lm.inference.complete import KEYSTROKE_MEASURES, Completer, Completion, measure_keystrokes
 from lm.inference.ctc import Alphabet, Decoder, Frames, Labels, LookAhead, utterances_of
-from lm.inference.fusion import FOR_A_SEARCH, PyctcdecodeScorer, WordByWord
-from lm.inference.generate import Generator
+from lm.inference.fusion import DECODING_WEIGHTS, PyctcdecodeScorer, WordScorer
+from lm.inference.generate import TextGenerator
 from lm.inference.rescore import Rescored, Rescorer, RescoringWeights
 from lm.inference.score import (
     LineScorer,
@@ -87,8 +87,8 @@ class LanguageModel(OpenModel):
         return LineScorer(self._engine)
 
     @cached_property
-    def _writer(self) -> Generator:
-        return Generator(self._scorer)
+    def _generator(self) -> TextGenerator:
+        return TextGenerator(self._scorer)
 
     @cached_property
     def _completer(self) -> Completer:
@@ -259,14 +259,14 @@ class LanguageModel(OpenModel):
         rescorer = Rescorer(self._with("score", settings), lists, references, tune)
         return rescorer(self.folder, self._scorer, self._stored)
 
-    def _weights_of_a_search(self, given: Mapping[str, float]) -> RescoringWeights:
+    def _decoding_weights(self, given: Mapping[str, float]) -> RescoringWeights:
         """Not those that were tuned on lists: a recogniser that writes lists has its own language model."""
-        if others := set(given) - set(FOR_A_SEARCH):
+        if others := set(given) - set(DECODING_WEIGHTS):
             raise UserError(
-                f"A search has no weight {min(others)}, only {', '.join(FOR_A_SEARCH)}."
+                f"A search has no weight {min(others)}, only {', '.join(DECODING_WEIGHTS)}."
             )
-        checked = self._with("score", FOR_A_SEARCH | dict(given)).score
-        return RescoringWeights(graph_weight=0, **checked.model_dump(include=set(FOR_A_SEARCH)))
+        checked = self._with("score", DECODING_WEIGHTS | dict(given)).score
+        return RescoringWeights(graph_weight=0, **checked.model_dump(include=set(DECODING_WEIGHTS)))
 
     def _decoder(
         self,
@@ -277,8 +277,8 @@ class LanguageModel(OpenModel):
         weights: Mapping[str, float],
     ) -> Decoder:
         alphabet = Alphabet(labels, utterances[0].shape[1] if utterances else None, blank)
-        words = WordByWord(self._engine, self.folder.counts, alphabet.letters, alphabet.gap)
-        return Decoder(alphabet, words, self._look_ahead, self._weights_of_a_search(weights), beam)
+        words = WordScorer(self._engine, self.folder.counts, alphabet.letters, alphabet.gap)
+        return Decoder(alphabet, words, self._look_ahead, self._decoding_weights(weights), beam)
 
     def decode_ctc(
         self,
@@ -315,14 +315,14 @@ class LanguageModel(OpenModel):
         utterances, _ = utterances_of(log_probs, lengths)
         decoder = self._decoder(utterances, labels, blank, beam, fixed)
         weights = decoder.tuned(utterances, references, fixed)._asdict()
-        return {name: weights[name] for name in FOR_A_SEARCH}
+        return {name: weights[name] for name in DECODING_WEIGHTS}
 
     @checked
     def for_pyctcdecode(self, **weights: float) -> PyctcdecodeScorer:
         """The second argument of `pyctcdecode.BeamSearchDecoderCTC`."""
         # It does not show its labels, which nearly always have one case.
-        words = WordByWord(self._engine, self.folder.counts, ["a"])
-        return PyctcdecodeScorer(words, self._weights_of_a_search(weights), self.folder.is_export)
+        words = WordScorer(self._engine, self.folder.counts, ["a"])
+        return PyctcdecodeScorer(words, self._decoding_weights(weights), self.folder.is_export)
 
     @checked
     def score_lines(self, input: str | Path | None, against: LanguageModel | None) -> Iterator[str]:
@@ -358,7 +358,7 @@ class LanguageModel(OpenModel):
     @checked
     def next_token_probs(self, prompt: str = "") -> NDArray[np.float32]:
         """The probability of each token of `vocabulary` after `prompt`, which begins a line."""
-        return np.exp(self._writer.after_prompt(prompt, start_of_line=True)[1])
+        return np.exp(self._generator.after_prompt(prompt, start_of_line=True)[1])
 
     @checked
     def generate(
@@ -383,7 +383,7 @@ class LanguageModel(OpenModel):
             "start_of_line": start_of_line,
         }
         settings = override(Config(), {f"generate.{k}": v for k, v in chosen.items()}).generate
-        return self._writer.continued(prompt, settings, seed)
+        return self._generator.continued(prompt, settings, seed)
 
     @checked
     def complete(self, text: str, k: int = 3, block: str | Iterable[str] = ()) -> list[Completion]:

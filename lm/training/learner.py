@@ -22,7 +22,7 @@ from lm.training.schedule import Progress, learning_rate, total_steps
 from lm.training.state import Controls, Variables, initial_state, loss_scale_of
 from lm.training.step import TrainStep
 from lm.util.errors import UserError
-from lm.util.framework import forgetting_gradients, tf
+from lm.util.framework import tf, without_registering_gradients
 from lm.util.tensors import Params
 
 
@@ -79,13 +79,13 @@ class Learner:
         """`controls_at` is asked long before each step."""
         return feed(self.loader, self.replicas.devices, steps, controls_at)
 
-    def step(self, given: StepInput) -> None:
+    def step(self, step_input: StepInput) -> None:
         """Queue one step. On one device nothing waits for it until `read`. With several, TensorFlow
         queues the update only when the last all-reduce has ended."""
-        graph = self.graph(given.shape)
+        graph = self.graph(step_input.shape)
         self.in_step = True
         # A plain call would match each tensor with the signature, for 6% of a small model's step.
-        graph.inference_fn.call_flat(*itertools.chain(*given.packed), *graph.captured_inputs)
+        graph.inference_fn.call_flat(*itertools.chain(*step_input.packed), *graph.captured_inputs)
         self.in_step = False
 
     def graph(self, shape: Any) -> Any:
@@ -93,7 +93,7 @@ class Learner:
         if shape not in self._graphs:
             traced = tf.function(functools.partial(self._on_replicas, shape), autograph=False)
             spec = Packed(tf.TensorSpec([None]), tf.TensorSpec([None], tf.int32))
-            with forgetting_gradients():
+            with without_registering_gradients():
                 self._graphs[shape] = traced.get_concrete_function([spec] * len(self.variables))
         return self._graphs[shape]
 
@@ -105,7 +105,7 @@ class Learner:
 
         self.replicas.run(on_replica)
 
-    def first_of_each_shape(self, steps: int) -> list[int]:
+    def first_step_of_each_shape(self, steps: int) -> list[int]:
         """Among so many. Each window length is compiled when it is first met."""
         firsts = {self.pipeline.shape_at(step): step for step in reversed(range(steps))}
         return sorted(firsts.values())

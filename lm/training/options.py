@@ -80,7 +80,7 @@ class Stopper:
         if self._signals:
             signal.raise_signal(self._signals[0])
 
-    def agreed(self, replicas: "Replicas") -> str | None:
+    def vote(self, replicas: "Replicas") -> str | None:
         """After each step: why every rank stops now, if they do.
 
         Several processes vote on the host, so that no device waits. They do so about once a second:
@@ -96,7 +96,7 @@ class Stopper:
             replicas.must_regroup(),
             proposal if replicas.is_chief else 0,
         ]
-        late, regroup, self._interval, *heard = replicas.total(
+        late, regroup, self._interval, *heard = replicas.host_sum(
             votes + [x in self._signals for x in SIGNALS]
         )
         self._signals += [x for x, ranks in zip(SIGNALS, heard, strict=True) if ranks]

@@ -12,7 +12,7 @@ from lm.config.overrides import override
 from lm.data.batches import Batch, Sharding
 from lm.data.corpus.store import Corpus
 from lm.evaluation.perplexity import HELD_TOKENS, LONG_WINDOW
-from lm.kernels.plan import GPU_WORDS_AT_ONCE, runs_in_cudnn
+from lm.kernels.plan import GPU_BLOCK_WORDS, runs_in_cudnn
 from lm.kernels.softmax import MANY_TOKENS, MAX_LOGITS, MIN_CHUNK
 from lm.model.heads import SampledSoftmax
 from lm.model.spec import SPELLING, ModelSpec
@@ -24,7 +24,7 @@ from lm.tasks import Task, task_for
 from lm.training.learner import Learner
 from lm.training.reporting import warn_of_waste
 from lm.training.schedule import Progress, learning_rate, total_steps, validation_steps
-from lm.training.state import size_in_a_step, trained_names
+from lm.training.state import size_per_step, trained_names
 from lm.util.console import note, say
 from lm.util.errors import UserError
 
@@ -86,7 +86,7 @@ class Footprint:
         sharding = self.sharding
         value = FLOAT if self.config.dtype == "float32" else 2
         touched = self.batch.sample.touched.shape[0] if self.batch.sample else 0
-        gathered = {x: size_in_a_step(spec, x, touched) for x in spec.sparse}
+        gathered = {x: size_per_step(spec, x, touched) for x in spec.sparse}
         gradients = FLOAT * sum((self._sizes | gathered).values())
         held = sum(FLOAT * size * self._copies[name] for name, size in gathered.items())
         sums = sharding.microbatches > 1 or rows < sharding.microbatch_rows
@@ -136,7 +136,7 @@ class Footprint:
         rows = self.validation_rows
         layers = rows * LONG_WINDOW * BACKWARD_WORK * max(layer.units for layer in spec.layers)
         logits = MANY_TOKENS * min(
-            GPU_WORDS_AT_ONCE, max((x.size for x in spec.softmaxes), default=0)
+            GPU_BLOCK_WORDS, max((x.size for x in spec.softmaxes), default=0)
         )
         outputs = 2 * HELD_TOKENS * spec.layers[-1].units + logits
         copied = sum(map(spec.size, spec.sparse))
@@ -188,25 +188,25 @@ class Footprint:
 # The steps that were timed are undone, so the run equals one that was given that length in steps.
 
 
-TIMED_SHARE, MOST_TIMED_SECONDS = 0.02, 20.0
+TIMED_SHARE, MAX_TIMED_SECONDS = 0.02, 20.0
 SPARE_SHARE, SPARE_SECONDS = 0.03, 6.0
 """Left for an error in the timing, and for loading TensorFlow, saving and writing the report."""
 TIMED_VALIDATION_TOKENS = 20_000
-MOST_WARMING_STEPS = 200
+MAX_WARMUP_STEPS = 200
 
 
 def _seconds_for(learner: Learner, steps: list[int]) -> float:
     """As the chief measures them, so that all ranks decide alike."""
     began = time.perf_counter()
-    for given in learner.feed(steps, lambda _: (0.0, False)):
-        learner.step(given)
-        learner.replicas.watchdog.beat()
+    for step_input in learner.feed(steps, lambda _: (0.0, False)):
+        learner.step(step_input)
+        learner.replicas.watchdog.heartbeat()
     learner.read()
     return learner.replicas.from_chief(lambda: time.perf_counter() - began)
 
 
 def step_seconds(learner: Learner, allowed: float) -> float:
-    _seconds_for(learner, learner.first_of_each_shape(MOST_WARMING_STEPS))
+    _seconds_for(learner, learner.first_step_of_each_shape(MAX_WARMUP_STEPS))
     steps = [0, 1]
     # A round that takes a third of the time ends it. The earlier ones have met most padded sizes.
     while (seconds := _seconds_for(learner, steps)) < allowed / 3:
@@ -262,7 +262,7 @@ def set_length(learner: Learner, progress: Progress, validates: bool) -> Deadlin
         end = time.perf_counter() + budget * (1 - SPARE_SHARE) - SPARE_SECONDS
         say("Measuring the speed, for train_minutes")
         before = learner.replicas.broadcast(learner.training_state())
-        step = step_seconds(learner, min(MOST_TIMED_SECONDS, TIMED_SHARE * budget))
+        step = step_seconds(learner, min(MAX_TIMED_SECONDS, TIMED_SHARE * budget))
         learner.restore(before)
         validation = validation_seconds(learner) if validates else 0.0
         deadline = Deadline(end - validation, validation)
@@ -298,13 +298,13 @@ FULL_SPEED_ROWS = 32
 """A CPU is no faster for each token with more rows than this."""
 
 
-class Speed(NamedTuple):
-    seconds_a_token: float
-    seconds_a_validation: float
+class MeasuredSpeed(NamedTuple):
+    seconds_per_token: float
+    seconds_per_validation: float
     device: str
 
 
-def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) -> Speed:
+def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) -> MeasuredSpeed:
     spec = task_for(config, corpus, replicas).spec
     sharding = Sharding.of(config, replicas.count)
     flops = devices.flops_to_time(replicas.devices[0])
@@ -319,11 +319,11 @@ def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) 
     step = step_seconds(learner, TIMED_SECONDS)
     scored = int(min(TIMED_VALIDATION_TOKENS, flops / 2 / sum(map(spec.size, spec.params))))
     validation = validation_seconds(learner, max(1, scored)) if validates else 0.0
-    seconds_a_token = step / learner.global_batch / learner.pipeline.tokens_a_row
-    return Speed(seconds_a_token, validation, replicas.devices[0])
+    seconds_per_token = step / learner.global_batch / learner.pipeline.tokens_per_row
+    return MeasuredSpeed(seconds_per_token, validation, replicas.devices[0])
 
 
-def _speed(config: Config, corpus: Corpus, validates: bool) -> tuple[int, Speed | None]:
+def _speed(config: Config, corpus: Corpus, validates: bool) -> tuple[int, MeasuredSpeed | None]:
     """The number of replicas, and their speed if they are at hand."""
     count = config.num_gpus or len(config.gpu_ids or [0])
     try:
@@ -351,28 +351,28 @@ def forecast(config: Config, corpus: Corpus, validates: bool) -> dict[str, Any]:
     spec = task.spec
     pipeline = task.pipeline
     footprint = footprint_of(config, task)
-    tokens_a_step = pipeline.sharding.global_batch * pipeline.tokens_a_row
+    tokens_per_step = pipeline.sharding.global_batch * pipeline.tokens_per_row
     steps: int | None = total_steps(config, pipeline.steps_per_epoch)
     if config.train_minutes:
         in_time = speed and math.ceil(
-            60 * config.train_minutes / speed.seconds_a_token / tokens_a_step
+            60 * config.train_minutes / speed.seconds_per_token / tokens_per_step
         )
         capped = steps if config.max_steps or config.num_epochs else None
         steps = min(filter(None, [in_time, capped]), default=None)
-    fewest_rows = devices.fewest_rows(config, speed.device if speed else None)
-    warn_of_waste(config, pipeline.sharding, steps, fewest_rows)
+    min_rows = devices.min_rows(config, speed.device if speed else None)
+    warn_of_waste(config, pipeline.sharding, steps, min_rows)
     copied = sum(x.stat().st_size for x in corpus.folder.glob("*") if x.name != "train.bin")
     result = {
         "steps": steps,
         "global_batch_size": pipeline.sharding.global_batch,
         "replicas": count,
         "parameters": sum(map(spec.size, spec.params)),
-        "flops": steps and steps * tokens_a_step * spec.flops_per_token(corpus.counts),
+        "flops": steps and steps * tokens_per_step * spec.flops_per_token(corpus.counts),
         "gpu_memory_gib": footprint.on_a_gpu(pipeline.sharding.microbatch_rows, validates) / GIB,
         "disk_gib": (footprint.on_disk(steps, validates) + copied) / GIB,
     }
     if speed and steps:
         validations = {*validation_steps(config, pipeline.steps_per_epoch, steps), steps}
-        seconds = steps * tokens_a_step * speed.seconds_a_token
-        result["hours"] = (seconds + len(validations) * speed.seconds_a_validation) / 3600
+        seconds = steps * tokens_per_step * speed.seconds_per_token
+        result["hours"] = (seconds + len(validations) * speed.seconds_per_validation) / 3600
     return result

@@ -24,18 +24,18 @@ from lm.runs import metrics
 from lm.runs.board import Board
 from lm.runs.folder import RunFolder
 from lm.training.learner import Learner
-from lm.training.state import size_in_a_step
+from lm.training.state import size_per_step
 from lm.util import console
 from lm.util.console import note, say, warn
 from lm.util.framework import tf
-from lm.util.urls import hidden
+from lm.util.urls import redact
 
 
 def bytes_exchanged(learner: Learner, touched: int) -> int:
     """The gradients that one replica hands to the all-reduce in a step with so many touched words."""
     if learner.replicas.count == 1:
         return 0
-    values = sum(size_in_a_step(learner.spec, x, touched) for x in learner.train_step.trained)
+    values = sum(size_per_step(learner.spec, x, touched) for x in learner.train_step.trained)
     return values * np.dtype(learner.config.cluster.wire_dtype).itemsize
 
 
@@ -59,14 +59,14 @@ class Meter:
         self._tokens = 0.0
         self._bytes = 0
 
-    def count(self, given: StepInput) -> None:
+    def count(self, step_input: StepInput) -> None:
         learner = self.learner
         pipeline = self.learner.pipeline
-        self._waited += given.data_wait
+        self._waited += step_input.data_wait
         self._steps += 1
-        tokens_a_row = pipeline.share_of_tokens(given.shape) * pipeline.tokens_a_row
-        self._tokens += tokens_a_row * learner.global_batch
-        self._bytes += bytes_exchanged(learner, given.touched)
+        tokens_per_row = pipeline.share_of_tokens(step_input.shape) * pipeline.tokens_per_row
+        self._tokens += tokens_per_row * learner.global_batch
+        self._bytes += bytes_exchanged(learner, step_input.touched)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ class Meter:
         return reading | devices.peak_memory(self.learner.replicas.devices)
 
 
-def announce(learner: Learner, mode: str) -> None:
+def print_summary(learner: Learner, mode: str) -> None:
     config = learner.config
     replicas = learner.replicas
     model = learner.config.model
@@ -117,7 +117,7 @@ def announce(learner: Learner, mode: str) -> None:
         notes.append(
             "optimizer.l2 has no effect: optimizer.l2_variables matches no matrix or table."
         )
-    batch = f"{learner.global_batch:,} rows x {learner.pipeline.tokens_a_row:.0f} tokens"
+    batch = f"{learner.global_batch:,} rows x {learner.pipeline.tokens_per_row:.0f} tokens"
     if config.global_batch_size:
         batch += f"; {learner.sharding}"
     lines = {
@@ -135,8 +135,8 @@ def announce(learner: Learner, mode: str) -> None:
     say("\n".join(f"{name + ':':<12}{text}" for name, text in lines.items() if text))
     for text in effects.unmet(effects.not_default(config), config, mode):
         note(text)
-    fewest_rows = devices.fewest_rows(config, replicas.devices[0])
-    warn_of_waste(config, learner.sharding, learner.total_steps, fewest_rows)
+    min_rows = devices.min_rows(config, replicas.devices[0])
+    warn_of_waste(config, learner.sharding, learner.total_steps, min_rows)
     waits = config.averaging.kind == "asgd" and config.averaging.start_step is None
     if mode == "train" and (
         waits or config.schedule.plateau_patience or config.schedule.stop_patience
@@ -144,20 +144,20 @@ def announce(learner: Learner, mode: str) -> None:
         warn("Plateaus, early stopping and asgd's trigger need validation: use --mode=train_eval.")
 
 
-def warn_of_waste(config: Config, sharding: Sharding, steps: int | None, fewest_rows: int) -> None:
+def warn_of_waste(config: Config, sharding: Sharding, steps: int | None, min_rows: int) -> None:
     """Of a batch that is too small for its GPUs, and of a run that is too short for its warm-up."""
-    if (rows := sharding.microbatch_rows) < fewest_rows:
+    if (rows := sharding.microbatch_rows) < min_rows:
         if sharding.microbatches > 1:
             advice = "If memory allows, raise --batch_size_per_gpu"
             advice += "." if config.global_batch_size else " and lower --iter_size."
         elif sharding.replicas > 1:
-            enough = max(1, sharding.global_batch // fewest_rows)
+            enough = max(1, sharding.global_batch // min_rows)
             advice = (
                 f"At this global batch, {enough} would be nearly as fast as {sharding.replicas}."
             )
         else:
             advice = "A larger batch would read the text faster, in fewer steps."
-        note(f"A GPU takes {rows} rows at once, and is well used from {fewest_rows} on. {advice}")
+        note(f"A GPU takes {rows} rows at once, and is well used from {min_rows} on. {advice}")
     if steps and (warmup := config.schedule.warmup_steps) > steps:
         warn(
             f"The warm-up of {warmup:,} steps outlasts the run of {steps:,}, so the learning rate "
@@ -167,7 +167,7 @@ def warn_of_waste(config: Config, sharding: Sharding, steps: int | None, fewest_
 
 def progress_line(learner: Learner, step: int, status: str, speed: Mapping[str, Any]) -> str:
     tokens_left = (
-        (learner.total_steps - step) * learner.global_batch * learner.pipeline.tokens_a_row
+        (learner.total_steps - step) * learner.global_batch * learner.pipeline.tokens_per_row
     )
     parts = [
         f"step {step}/{learner.total_steps}",
@@ -230,13 +230,13 @@ def keeping_logs(run: Path, config_file: Path | None) -> Iterator[None]:
     """--enable_logs: keep the command, config file, git state and messages of each start."""
     folder = run / "logs" / time.strftime("%Y-%m-%d_%H-%M-%S")
     folder.mkdir(parents=True, exist_ok=True)
-    files = {"command.txt": os.fsencode(shlex.join(map(hidden, sys.argv)) + "\n")}
+    files = {"command.txt": os.fsencode(shlex.join(map(redact, sys.argv)) + "\n")}
     if config_file:
         files["config.py"] = config_file.read_bytes()
     if shutil.which("git"):
         commands = (["git", "rev-parse", "HEAD"], ["git", "diff", "HEAD", "--"])
         files["git.txt"] = b"".join(subprocess.run(x, capture_output=True).stdout for x in commands)
     for name, content in files.items():
-        (folder / name).write_bytes(os.fsencode(hidden(os.fsdecode(content))))
+        (folder / name).write_bytes(os.fsencode(redact(os.fsdecode(content))))
     with console.copied_to(folder / "output.log"):
         yield

@@ -11,7 +11,7 @@ from lm.config import Config
 from lm.data.batches import Sharding
 from lm.data.corpus.store import Corpus
 from lm.kernels.check import part_fingerprints
-from lm.parallel.replicas import Replicas, on_each_device
+from lm.parallel.replicas import Replicas, replicate
 from lm.runs import metrics
 from lm.runs.checkpoints import Arrays, Checkpoint, Checkpoints, as_model, weights_in
 from lm.runs.exported import model_folder
@@ -57,10 +57,10 @@ class ElasticState:
 class Best:
     """best.npz is only ever replaced by a better model, whatever became of the run in between."""
 
-    def __init__(self, learner: Learner, checkpoints: Checkpoints, kept: ElasticState) -> None:
+    def __init__(self, learner: Learner, checkpoints: Checkpoints, elastic: ElasticState) -> None:
         self.learner = learner
         self.checkpoints = checkpoints
-        self._kept = kept
+        self._elastic = elastic
         self.validation: dict[str, Any] = {}
         """Its step and its result, under this job's settings."""
         self._settings = learner.task.validation_settings(learner.config)
@@ -73,7 +73,7 @@ class Best:
     def step(self) -> int:
         return int(self.validation.get("step", 0))
 
-    def take_over(self) -> None:
+    def load_existing(self) -> None:
         """Set the bar from the file itself. It may be newer than the checkpoint that the run goes on
         from, or have been measured in another way."""
         replicas = self.learner.replicas
@@ -91,11 +91,11 @@ class Best:
         step, validation = found
         if not validation:
             say("The best checkpoint was measured in another way, so it is validated again.")
-            params = on_each_device(replicas.broadcast(weights), replicas)
+            params = replicate(replicas.broadcast(weights), replicas)
             validation = {"step": step, **self.learner.task.validate(params)}
         self.validation = validation if math.isfinite(validation["loss"]) else {}
 
-    def offer(self, progress: Progress) -> None:
+    def update(self, progress: Progress) -> None:
         """The learner's present model, which has just been validated."""
         if (loss := progress.last_validation["loss"]) < self.loss:
             self.validation = progress.last_validation
@@ -104,7 +104,7 @@ class Best:
                 facts = {"best_loss": loss, VALIDATED_WITH: self._settings}
                 model = as_model(self.learner.model_on_host())
                 best = Checkpoint(dataclasses.asdict(progress) | facts, model)
-                self._kept.best = best if replicas.is_elastic else None
+                self._elastic.best = best if replicas.is_elastic else None
                 if replicas.is_chief:
                     self.checkpoints.save_best(best)
         progress.best_loss = self.loss if math.isfinite(self.loss) else None
@@ -158,9 +158,9 @@ def _read(
     replicas: Replicas,
     run: RunFolder,
     options: Options,
-    kept: ElasticState,
+    elastic: ElasticState,
 ) -> tuple[ResumeState, Arrays]:
-    newest = kept.checkpoint
+    newest = elastic.checkpoint
     size = config.global_batch_size
     continues = run.continues(options.continue_learning, options.check_empty)
     changes = run.check_unchanged(config, corpus) if continues else {}
@@ -174,7 +174,9 @@ def _read(
     if newest:
         rows = global_batch_of(newest.arrays)
         stored = (
-            config.model_copy(update={"global_batch_size": rows}) if kept.checkpoint else run.config
+            config.model_copy(update={"global_batch_size": rows})
+            if elastic.checkpoint
+            else run.config
         )
         size = _global_batch_size(config, stored, rows, replicas.count, options)
         return ResumeState(newest.progress, list(changes), size), newest.arrays
@@ -190,7 +192,7 @@ def _read(
     return ResumeState(None, list(changes), size), arrays
 
 
-def say_how_it_goes_on(learner: Learner, progress: Progress, changed: list[str]) -> None:
+def report_resume(learner: Learner, progress: Progress, changed: list[str]) -> None:
     config = learner.config
     say(f"Resuming from step {progress.step}")
     for name in {"loss_scale.initial", "load_model"} & set(changed):
@@ -203,7 +205,7 @@ def say_how_it_goes_on(learner: Learner, progress: Progress, changed: list[str])
     if progress.step >= learner.total_steps:
         length = "train_minutes" if config.train_minutes else "max_steps"
         say(f"The run is at its end of {learner.total_steps:,} steps. Raise --{length} to go on.")
-    elif progress.is_stale(config):
+    elif progress.stops_early(config):
         say(
             f"The run stopped early, with no new best in {config.schedule.stop_patience} validations. "
             "To go on, raise --schedule.stop_patience or set it to None."
@@ -216,7 +218,7 @@ def resume(
     corpus: Corpus,
     replicas: Replicas,
     options: Options,
-    kept: ElasticState,
+    elastic: ElasticState,
     mirror: Mirror | None,
     stack: ExitStack,
 ) -> tuple[Learner, Progress, ResumeState]:
@@ -231,9 +233,9 @@ def resume(
                 run.continues("auto")  # It may be a file.
             stack.enter_context(run.locked())
         if mirror:
-            remembered = kept.checkpoint and kept.checkpoint.progress
+            remembered = elastic.checkpoint and elastic.checkpoint.progress
             mirror.catch_up(options.continue_learning, options.check_empty, remembered)
-        found, found_arrays = _read(config, corpus, replicas, run, options, kept)
+        found, found_arrays = _read(config, corpus, replicas, run, options, elastic)
         arrays.update(found_arrays)
         return found
 
@@ -243,7 +245,7 @@ def resume(
             stack.enter_context(run.locked())
             run.continues(False, options.check_empty)  # Another job may have been quicker.
         run.write(config, corpus, part_fingerprints(config, learner.spec))
-        kept.write_to(run)
+        elastic.write_to(run)
         if not state.progress:
             run.tuning.unlink(missing_ok=True)  # Its format 1 goes by the number of the step.
         if options.enable_logs:

@@ -71,7 +71,7 @@ class Progress:
     def is_validated(self) -> bool:
         return self.last_validation.get("step") == self.step
 
-    def react(self, loss: float, config: Config) -> None:
+    def on_validation(self, loss: float, config: Config) -> None:
         """Take in a scheduled validation."""
         older = self.history[: -config.averaging.patience]
         if config.averaging.kind == "asgd" and not self.averaging and older and loss > min(older):
@@ -85,10 +85,10 @@ class Progress:
             say(
                 f"Validation is on a plateau: the rate is now {self.rate_factor:g} of the schedule's."
             )
-        if self.is_stale(config):
+        if self.stops_early(config):
             say(f"No new best in {since_best} validations: stopping early.")
 
-    def is_stale(self, config: Config) -> bool:
+    def stops_early(self, config: Config) -> bool:
         patience = config.schedule.stop_patience
         return patience is not None and self._since_best(config) >= patience
 

@@ -16,7 +16,7 @@ from lm.optim.optimizers import OPTIMIZER, Moments
 from lm.runs.checkpoints import Arrays
 from lm.util.errors import UserError
 from lm.util.framework import tf
-from lm.util.tensors import F, Params, Scalar, State, Tensor, compiled, f32, map_leaves, only
+from lm.util.tensors import F, Params, Scalar, State, Tensor, compiled, f32, map_leaves, subset
 
 
 class Counters(NamedTuple):
@@ -182,7 +182,7 @@ class SparseRows:
         if not (state.lazy and (lagging := self._trained)):
             return state
         params, average = _caught_up(
-            lagging, only(state.params, lagging), only(state.average, lagging), state.lazy
+            lagging, subset(state.params, lagging), subset(state.average, lagging), state.lazy
         )
         return state._replace(params=state.params | params, average=state.average | average)
 
@@ -193,15 +193,15 @@ class SparseRows:
             variable.assign(new)
 
 
-def with_spare(value: Tensor) -> Tensor:
+def with_padding_row(value: Tensor) -> Tensor:
     return tf.pad(value, [[0, 1]] + [[0, 0]] * (value.shape.rank - 1))
 
 
-def without_spare(value: Any) -> Any:
+def without_padding_row(value: Any) -> Any:
     return value[:-1]
 
 
-def size_in_a_step(spec: ModelSpec, name: str, touched: int) -> int:
+def size_per_step(spec: ModelSpec, name: str, touched: int) -> int:
     """How many of a weight's values a step holds, if it has so many touched words."""
     size = math.prod(spec.in_training[name].shape)
     if name not in spec.sparse:
@@ -253,7 +253,7 @@ def initial_state(
     params = Params({})
     for name, param in spec.in_training.items():
         value = tf.zeros(param.shape) if name == SPELLING else tf.constant(weights[name])
-        params[name] = with_spare(value) if name in spec.sparse else value
+        params[name] = with_padding_row(value) if name in spec.sparse else value
     trained = trained_names(config, spec)
     averages = config.averaging.kind != "none"
     optimizer = OPTIMIZER.of(config.optimizer)
@@ -367,7 +367,7 @@ class Variables:
         """The weights to evaluate: averaged, and caught up. The state itself is left as it is."""
         with tf.device(self.device):
             state = self.rows.gathered(
-                values or self.by_key, self.keys._replace(moments={}), without_spare
+                values or self.by_key, self.keys._replace(moments={}), without_padding_row
             )
             params = Params(map_leaves(tf.convert_to_tensor, state.params | state.average))
             return self.spelling.folded(params) if self.spelling else params
@@ -376,7 +376,7 @@ class Variables:
         """Copies, without the spare rows and the carried state."""
         keys = (key for key in self.by_key if key not in self.carried_keys)
         arrays = {key: np.asarray(self.by_key[key].numpy()) for key in keys}
-        return arrays | {key: without_spare(arrays[key]) for key in self.rows.keys}
+        return arrays | {key: without_padding_row(arrays[key]) for key in self.rows.keys}
 
     def free(self) -> None:
         """Give their memory back now. To drop them is not enough: a compiled function that later runs
@@ -391,7 +391,7 @@ class Variables:
             for key, variable in self.by_key.items():
                 value = tf.constant(arrays[key], variable.dtype)
                 variable.assign(
-                    with_spare(value)
+                    with_padding_row(value)
                     if key in self.rows.keys
                     else tf.reshape(value, variable.shape)
                 )

@@ -15,7 +15,7 @@ from lm.model.spec import SPELLING, ModelSpec
 from lm.model.spelling import SpellingVectors
 from lm.model.weights import Param
 from lm.optim.optimizers import OPTIMIZER, Update
-from lm.parallel.replicas import Replicas, Sum
+from lm.parallel.replicas import AllReduce, Replicas
 from lm.tasks import Task
 from lm.training.state import (
     Controls,
@@ -28,7 +28,7 @@ from lm.training.state import (
     trained_names,
 )
 from lm.util.framework import tf
-from lm.util.tensors import Params, Scalar, State, Tensor, compiled, f32, map_leaves, only, scan
+from lm.util.tensors import Params, Scalar, State, Tensor, compiled, f32, map_leaves, scan, subset
 
 Totals = tuple[Scalar, Params]
 """A loss, and its gradients."""
@@ -99,7 +99,7 @@ class TrainStep:
         earlier = Params({})
         states = []
         if count > 1:
-            zeros = (earlier_loss, map_leaves(tf.zeros_like, only(params, self._differentiated)))
+            zeros = (earlier_loss, map_leaves(tf.zeros_like, subset(params, self._differentiated)))
             types = map_leaves(lambda x: x.dtype, carried)
             firsts = map_leaves(lambda x: x[:-1], rows)
             (earlier_loss, earlier), after = scan(accumulate, zeros, firsts, types)
@@ -144,7 +144,7 @@ class Exchange:
         self._earlier = earlier
         self._waiting = Params({})
         self._sums = Params({})
-        self._last: Sum | None = None
+        self._last: AllReduce | None = None
 
     def add(self, gradients: Params) -> None:
         """These are complete, and go with the next group."""
@@ -159,7 +159,7 @@ class Exchange:
     def boundary(self, weights: Params, x: Tensor) -> tuple[Params, Tensor]:
         """In the forward pass, where `weights` are about to act on `x`. When the backward pass comes
         by, it starts the sum of their gradients, and then goes on."""
-        own = only(weights, self._trained)
+        own = subset(weights, self._trained)
         if self._replicas.count == 1:
             return weights, x
 
@@ -179,7 +179,7 @@ class Exchange:
         self.add(gradients)
         return self._start(loss).tensors[-1], self._sums
 
-    def _start(self, *more: Tensor) -> Sum:
+    def _start(self, *more: Tensor) -> AllReduce:
         group = [tf.cast(gradient, self._wire_dtype) for gradient in self._waiting.values()]
         self._last = self._replicas.sum([*group, *more], self._last)
         self._sums.update(zip(self._waiting, self._last.tensors, strict=False))

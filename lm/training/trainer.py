@@ -12,7 +12,7 @@ from typing import Any
 
 from lm.data.batches import StepInput
 from lm.model.weights import HostParams
-from lm.parallel.replicas import Replicas, on_each_device
+from lm.parallel.replicas import Replicas, replicate
 from lm.runs.checkpoints import Checkpoint
 from lm.runs.folder import RunFolder
 from lm.runs.report import write_report
@@ -20,8 +20,8 @@ from lm.tasks import choice
 from lm.training.learner import Learner, StepMetrics
 from lm.training.options import REGROUP, Options, Stopper
 from lm.training.planning import Deadline, correct_length, set_length
-from lm.training.reporting import Meter, Recorder, announce, progress_line
-from lm.training.resume import Best, ElasticState, ResumeState, say_how_it_goes_on
+from lm.training.reporting import Meter, Recorder, print_summary, progress_line
+from lm.training.resume import Best, ElasticState, ResumeState, report_resume
 from lm.training.schedule import Progress, learning_rate, validation_steps
 from lm.util import console
 from lm.util.console import say, warn
@@ -36,7 +36,7 @@ class Trainer:
         progress: Progress,
         options: Options,
         stopper: Stopper,
-        kept: ElasticState,
+        elastic: ElasticState,
     ) -> None:
         self.run = run
         self.learner = learner
@@ -49,8 +49,8 @@ class Trainer:
         """Why the run is to stop short of its end."""
         self.recorder = Recorder(run if replicas.is_chief else None, progress.step, options.profile)
         self.meter = Meter(learner)
-        self.best = Best(learner, run.checkpoints, kept)
-        self._kept = kept
+        self.best = Best(learner, run.checkpoints, elastic)
+        self._elastic = elastic
         self._deadline: Deadline | None = None
         self._status = ""
         self._pending_records: list[dict[str, Any]] = []
@@ -64,16 +64,16 @@ class Trainer:
         inputs = self._inputs()
         while not (self.stopped or self._is_finished()):
             self._before_step()
-            given = next(inputs)
-            self.meter.count(given)
-            self.learner.step(given)
+            step_input = next(inputs)
+            self.meter.count(step_input)
+            self.learner.step(step_input)
             self.progress.step += 1
             for hook in after_step:
                 hook()
 
     def fit(self, state: ResumeState) -> dict[str, Any]:
         """Returns where the run ended, why if it stopped short, its validation there, and its best."""
-        self._take_over(state)
+        self._start_from(state)
         progress = self.progress
         total = self.learner.total_steps
         with self._saving_on_failure():
@@ -103,7 +103,9 @@ class Trainer:
         return {"step": progress.step, "stopped": stopped, **validation, **of_the_best}
 
     def _is_finished(self) -> bool:
-        return self.progress.step >= self.learner.total_steps or self.progress.is_stale(self.config)
+        return self.progress.step >= self.learner.total_steps or self.progress.stops_early(
+            self.config
+        )
 
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.progress.step % interval == 0
@@ -118,17 +120,17 @@ class Trainer:
             self._validations = (step for step in steps if step > progress.step)
             self._next_validation = next(self._validations, None)
             if learner.task.starts_trained and progress.step == 0 and not progress.history:
-                progress.react(self._validate(), self.config)  # The model to beat.
+                progress.on_validation(self._validate(), self.config)  # The model to beat.
         self._commit()
         self._call_back()
 
     def _before_step(self) -> None:
-        self.replicas.watchdog.beat()
+        self.replicas.watchdog.heartbeat()
         self.run.checkpoints.wait(leave=2)
         self.recorder.before_step(self.progress.step + 1)
 
     def _vote_on_stopping(self) -> None:
-        self.stopped = self.stopper.agreed(self.replicas)
+        self.stopped = self.stopper.vote(self.replicas)
 
     def _report_if_due(self) -> None:
         is_due = self._is_due(self.config.print_loss_steps)
@@ -151,7 +153,7 @@ class Trainer:
     def _validate_if_due(self) -> None:
         if self.progress.step == self._next_validation:
             self._next_validation = next(self._validations, None)
-            self.progress.react(self._validate(), self.config)
+            self.progress.on_validation(self._validate(), self.config)
 
     def _save_if_due(self) -> None:
         if self._is_due(self.config.save_checkpoint_steps):
@@ -170,8 +172,10 @@ class Trainer:
         while True:
             sent = copy.copy(progress)
             steps = range(progress.step, self.learner.total_steps)
-            for given in self.learner.feed(steps, functools.partial(self.learner.controls, sent)):
-                yield given
+            for step_input in self.learner.feed(
+                steps, functools.partial(self.learner.controls, sent)
+            ):
+                yield step_input
                 if controlled_by(progress) != controlled_by(sent):
                     break
 
@@ -216,7 +220,7 @@ class Trainer:
             result = self.learner.task.validate(self.learner.models())
             loss: float = result["loss"]
             progress.last_validation = {"step": progress.step, **result}
-            self.best.offer(progress)
+            self.best.update(progress)
             self._record(progress.last_validation)
             names = ("loss", *self.learner.task.figures)
             self.recorder.write_best(progress.step, {x: self.best.validation.get(x) for x in names})
@@ -227,7 +231,7 @@ class Trainer:
         self.recorder.write(record)
         self._pending_records.append(record)
         if self.replicas.is_elastic:
-            self._kept.records.append(record)
+            self._elastic.records.append(record)
 
     def _call_back(self) -> None:
         """Once a step's own work is done, so that a callback that raises loses none of it."""
@@ -237,7 +241,7 @@ class Trainer:
             return
         with self.meter.paused():
             answers = [bool(f(copy.deepcopy(x))) for x in records for f in self.options.callbacks]
-        if self.replicas.total(any(answers))[0] and self.stopped != "signal":
+        if self.replicas.host_sum(any(answers))[0] and self.stopped != "signal":
             self.stopped = "callback"
 
     def _save(self) -> None:
@@ -254,7 +258,7 @@ class Trainer:
         if self.replicas.is_elastic:
             with self.meter.paused():
                 arrays = self.learner.training_state(everywhere=True)
-                self._kept.checkpoint = Checkpoint(dataclasses.asdict(self.progress), arrays)
+                self._elastic.checkpoint = Checkpoint(dataclasses.asdict(self.progress), arrays)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -318,22 +322,22 @@ class Trainer:
         self, step: int, weights: HostParams | None, validation: dict[str, Any]
     ) -> None:
         if weights:
-            params = on_each_device(weights, Replicas(self.replicas.devices[:1]))[0]
+            params = replicate(weights, Replicas(self.replicas.devices[:1]))[0]
         else:
             params = self.learner.variables[0].model()
         page = self.learner.task.report_page(params)
         say(f"Report: {write_report(self.run, self.config, page, {'step': step, **validation})}")
 
-    def _take_over(self, found: ResumeState) -> None:
+    def _start_from(self, found: ResumeState) -> None:
         """Fix the run's length, say how it goes on, and find the best model that it has to beat."""
         learner = self.learner
         progress = self.progress
         options = self.options
         if self.replicas.is_elastic:
-            self._kept.take_from(self.run, self.replicas)
+            self._elastic.take_from(self.run, self.replicas)
         with self.meter.paused():
             self._deadline = set_length(learner, progress, options.validates)
-        announce(learner, options.mode)
+        print_summary(learner, options.mode)
         if progress.rate_factor != 1 and "optimizer.learning_rate" in found.changed:
             say("The new learning rate undoes the earlier cuts on plateaus.")
             progress.rate_factor = 1.0
@@ -341,7 +345,7 @@ class Trainer:
         elif found.progress and found.progress.get("mirror_id") != progress.mirror_id:
             self._save()  # And the mirror will know the run.
         if found.progress:
-            say_how_it_goes_on(learner, progress, found.changed)
+            report_resume(learner, progress, found.changed)
         if options.validates:
             with self.meter.paused():
-                self.best.take_over()
+                self.best.load_existing()

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
 
-from lm.util.urls import hidden
+from lm.util.urls import redact
 
 PLAIN_LINE_SECONDS = 10.0
 LOGGER = logging.getLogger("lm")
@@ -52,7 +52,7 @@ LOGGER.setLevel(LOGGER.level or logging.INFO)
 def say(message: str, on_terminal: bool = True) -> None:
     """A message that a progress bar already shows is not repeated on a terminal."""
     if not _muted:
-        LOGGER.info(hidden(message), extra={"is_in_the_bar": not on_terminal})
+        LOGGER.info(redact(message), extra={"is_in_the_bar": not on_terminal})
 
 
 def note(message: str) -> None:
@@ -60,11 +60,11 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    LOGGER.warning(hidden(message))
+    LOGGER.warning(redact(message))
 
 
 def fail(message: str) -> None:
-    LOGGER.error(hidden(message))
+    LOGGER.error(redact(message))
 
 
 def mute(muted: bool) -> None:
@@ -74,7 +74,7 @@ def mute(muted: bool) -> None:
 
 
 @contextmanager
-def on_its_own() -> Iterator[None]:
+def without_propagation() -> Iterator[None]:
     """For a command. Libraries give the root logger a handler as soon as they log anything."""
     before = LOGGER.propagate
     LOGGER.propagate = False
@@ -97,7 +97,7 @@ def copied_to(path: Path) -> Iterator[None]:
         except Exception as error:
             log.handle(
                 logging.makeLogRecord(
-                    {"msg": hidden(f"Error: {error}"), "levelno": 0, "levelname": ""}
+                    {"msg": redact(f"Error: {error}"), "levelno": 0, "levelname": ""}
                 )
             )
             raise
@@ -136,7 +136,7 @@ def progress(
         )
         console = Console(stderr=True)
         with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(hidden(title), total=total, completed=start, detail="")
+            task = bar.add_task(redact(title), total=total, completed=start, detail="")
             yield lambda done, detail="", total=None: bar.update(
                 task, completed=done, detail=detail, total=total
             )

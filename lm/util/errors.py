@@ -1,6 +1,6 @@
 """The errors that end a command with a message and no traceback, and the exit codes."""
 
-from lm.util.urls import hidden
+from lm.util.urls import redact
 
 EXIT_USER_ERROR = 2
 EXIT_PEER_LOST = 70
@@ -11,7 +11,7 @@ class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(hidden(message))
+        super().__init__(redact(message))
 
 
 class PeerLost(Exception):

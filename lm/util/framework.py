@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any
 __all__ = [
     "cause_of",
     "exact_float32",
-    "forgetting_gradients",
     "load",
     "quiet",
+    "silence_onednn",
     "tf",
-    "use_up_notices",
+    "without_registering_gradients",
 ]
 
 _QUIET = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2") in ("2", "3")
@@ -92,7 +92,7 @@ else:
 
 
 @functools.cache
-def use_up_notices(dtype: "tf.DType") -> None:
+def silence_onednn(dtype: "tf.DType") -> None:
     """Once in a process, oneDNN logs it as an error that the CPU lacks a type, even in a run
     on GPUs. Call this when the devices are chosen."""
     with quiet(), tf.device("/CPU:0"):
@@ -120,7 +120,7 @@ def exact_float32() -> Iterator[None]:
 
 
 @contextmanager
-def forgetting_gradients() -> Iterator[None]:
+def without_registering_gradients() -> Iterator[None]:
     """For the trace of a function that captures weights, and that nothing will differentiate later.
     TensorFlow registers each traced `custom_gradient` for good, and so keeps its graph, with all
     that the graph has captured."""

@@ -53,7 +53,7 @@ class Lines(NamedTuple, Generic[Array]):
     """[lines]"""
 
 
-def only(params: Params, names: Iterable[str]) -> Params:
+def subset(params: Params, names: Iterable[str]) -> Params:
     """Those of `names` that are there."""
     return Params({name: params[name] for name in names if name in params})
 
@@ -168,7 +168,7 @@ def scan(
     return carry, tf.nest.pack_sequence_as(output_types, [stack.stack() for stack in stacks])
 
 
-def hashed(x: Tensor) -> Tensor:
+def murmur_mix(x: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finaliser. In integer ops it is the same on every device and in every
     TensorFlow version, and XLA fuses it into what uses it."""
 
@@ -180,6 +180,6 @@ def hashed(x: Tensor) -> Tensor:
     return fold(x, 16)
 
 
-def scrambled(key: Scalar, numbers: Tensor) -> Tensor:
+def keyed_hash(key: Scalar, numbers: Tensor) -> Tensor:
     """A uint32 for each. No two numbers get the same."""
-    return hashed(tf.cast(key, tf.uint32) + hashed(tf.cast(numbers, tf.uint32)))
+    return murmur_mix(tf.cast(key, tf.uint32) + murmur_mix(tf.cast(numbers, tf.uint32)))

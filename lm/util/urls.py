@@ -46,7 +46,7 @@ def _part(part: str) -> str:
     return f"{name}={MASK}{mark}"
 
 
-def hidden(text: str) -> str:
+def redact(text: str) -> str:
     """Any text, with the secrets of the addresses in it masked."""
     text = _TOKEN_AS_USER.sub(rf"\1{MASK}@", _PASSWORD.sub(rf"\1{MASK}@", text))
     text = _PASSWORD_AS_PORT.sub(MASK, text)
@@ -63,6 +63,6 @@ def is_http(address: str) -> bool:
 
 def identity(address: str) -> str:
     """The same for all signatures of a link, and for its masked form."""
-    start, mark, query = hidden(address).partition("?")
+    start, mark, query = redact(address).partition("?")
     kept = "&".join(part for part in query.split("&") if not part.endswith(MASK))
     return start + (mark + kept if kept or not query else "")

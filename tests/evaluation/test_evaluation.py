@@ -10,12 +10,12 @@ from lm.data.corpus.prepare import prepare
 from lm.data.pipeline import Windows
 from lm.evaluation import cache, dynamic, perplexity, tuning
 from lm.evaluation.perplexity import Evaluator, split_text
-from lm.evaluation.segments import cut
+from lm.evaluation.segments import segments_at
 from lm.evaluation.tuning import Adaptation
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
 from lm.runs.checkpoints import Checkpoint, as_model
-from lm.runs.folder import RunFolder, Stored
+from lm.runs.folder import RunFolder, StoredModel
 from lm.util.framework import tf
 from tests import reference
 from tests.support import contents
@@ -54,7 +54,7 @@ def test_every_token_is_scored_once(changes, edges, trained, monkeypatch):
     run, config, weights, evaluator = opened(trained, changes | {"data.max_valid_tokens": 800})
     text, w = split_text(run.corpus, "valid", config), reference.doubled(weights)
     losses = np.concatenate(
-        [plain_pass(run, config, w, text.ids, *pair)[0] for pair in cut(800, edges)]
+        [plain_pass(run, config, w, text.ids, *pair)[0] for pair in segments_at(800, edges)]
     )
     result = evaluator.evaluate([weights], text)
     assert (result["tokens"], result["loss"]) == (800, pytest.approx(losses.mean(), abs=1e-6))
@@ -100,7 +100,7 @@ DYNAMIC = {
 def test_the_cache_matches_the_paper_and_sums_to_one(trained):
     run, config, weights, evaluator = opened(trained, CACHE)
     memory, ids = (
-        Adaptation(run, Stored(0, weights), evaluator, weights),
+        Adaptation(run, StoredModel(0, weights), evaluator, weights),
         run.corpus.ids("valid")[:50],
     )
     losses, h, _ = plain_pass(run, config, reference.doubled(weights), ids, 0, 50)
@@ -110,13 +110,13 @@ def test_the_cache_matches_the_paper_and_sums_to_one(trained):
         votes = np.exp(0.7 * h[past] @ h[t])
         expected[t] = 0.7 * expected[t] + 0.3 * votes[ids[past] == ids[t]].sum() / votes.sum()
     np.testing.assert_allclose(
-        np.exp(memory.log_probs(weights, ids, cut(50, []))), expected, rtol=1e-4
+        np.exp(memory.log_probs(weights, ids, segments_at(50, []))), expected, rtol=1e-4
     )
 
     words, eos = len(run.corpus.tokenizer), run.corpus.tokenizer.eos
     for length in (0, 30):  # With the cache empty, and full.
         endings = np.concatenate([[*ids[:length], word, eos] for word in range(words)])
-        segments = cut(len(endings), np.arange(words) * (length + 2))
+        segments = segments_at(len(endings), np.arange(words) * (length + 2))
         assert np.exp(
             memory.log_probs(weights, endings, segments)[length :: length + 2]
         ).sum() == pytest.approx(1, abs=1e-5)
@@ -127,7 +127,7 @@ def test_dynamic_evaluation_matches_the_equations(trained, monkeypatch):
     monkeypatch.setattr(dynamic, "STATISTICS_BATCHES", 3)
     run, config, weights, evaluator = opened(trained, DYNAMIC)
     memory, ids = (
-        Adaptation(run, Stored(0, weights), evaluator, weights),
+        Adaptation(run, StoredModel(0, weights), evaluator, weights),
         run.corpus.ids("valid")[:30],
     )
     w, state, squares = reference.doubled(weights), None, dict.fromkeys(weights, 0)
@@ -151,14 +151,16 @@ def test_dynamic_evaluation_matches_the_equations(trained, monkeypatch):
             pull = np.minimum(0.1 * rms, 1) * (weights[name].numpy() - w[name].numpy())
             step = 0.05 * gradient.numpy() / (rms + 0.2)
             w[name].assign_add(pull - np.clip(step, -0.003, 0.003))
-    np.testing.assert_allclose(memory.log_probs(weights, ids, cut(30, [])), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        memory.log_probs(weights, ids, segments_at(30, [])), expected, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("changes", [CACHE, DYNAMIC | CACHE], ids=["cache", "both"])
 def test_a_later_token_never_changes_an_earlier_probability(changes, trained):
     run, config, weights, evaluator = opened(trained, changes)
     memory, text = (
-        Adaptation(run, Stored(0, weights), evaluator, weights),
+        Adaptation(run, StoredModel(0, weights), evaluator, weights),
         split_text(run.corpus, "valid", config),
     )
 
@@ -242,5 +244,5 @@ def test_dynamic_evaluation_tunes_what_is_not_given(given, expected, trained, mo
     monkeypatch.setattr(tuning, "write_json", lambda *_: None)
     changes = {f"eval.dynamic_{name}": value for name, value in given.items()}
     run, _, weights, evaluator = opened(trained, changes | {"eval.dynamic": True})
-    values = Adaptation(run, Stored(0, weights), evaluator, weights).values
+    values = Adaptation(run, StoredModel(0, weights), evaluator, weights).values
     assert values == pytest.approx({f"dynamic_{name}": x for name, x in expected.items()})

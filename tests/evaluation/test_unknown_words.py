@@ -45,7 +45,7 @@ def plainly(vocabulary, word):
 
 
 def test_the_spelling_model_is_witten_bell_and_sums_to_1(monkeypatch):
-    monkeypatch.setattr(unknown, "BYTES_AT_ONCE", 7)
+    monkeypatch.setattr(unknown, "BYTES_PER_CHUNK", 7)
     vocabulary, words = ["banana", "band", "a", "ёж", "nab"], ["bandana", "x", "ёжик", "a\0" * 20]
     model = unknown.SpellingModel(vocabulary)
     assert model.log_probs(words) == pytest.approx([plainly(vocabulary, x) for x in words])
@@ -151,7 +151,7 @@ def test_a_split_pays_as_its_file_does_and_is_typed_as_written(text, trained):
     ]
     assert lm.load(trained).evaluate(keystrokes=100) == result | dict.fromkeys(lost)
     RunFolder(trained).write(run.config, corpus)  # As a resume does.
-    assert RunFolder(trained).corpus.checked().behind_unk("valid") == corpus.behind_unk("valid")
+    assert RunFolder(trained).corpus.checked().oov_tokens("valid") == corpus.oov_tokens("valid")
 
 
 def test_a_file_is_typed_before_the_replacements(tmp_path):
@@ -168,7 +168,7 @@ def test_each_source_of_a_mix_and_each_start_has_its_own_words(text, tmp_path):
 
     def words(corpus, most):
         found = split_text(corpus, "valid", lm.Config(data={"max_valid_tokens": most}))
-        return [x.behind_unk for _, x in found.sources]
+        return [x.oov_tokens for _, x in found.sources]
 
     assert words(corpus, None) == [["zebra", "<unk>", *NEW[1:]], ["okapi", "gnu"]]
     assert words(corpus, 3) == [["zebra"], ["okapi"]]
@@ -180,15 +180,15 @@ def test_damage_to_the_words_shows(text, tmp_path):
     corpus = prepare(lm.Config(data_root=text, processed_data_folder=tmp_path / "prepared"))
     (corpus.folder / "valid-unknown.txt").write_text("a\n" * 5)
     with pytest.raises(lm.UserError, match=r"valid-unknown\.txt is damaged"):
-        corpus.behind_unk("valid")
-    assert Corpus.if_whole(corpus.folder) is None
+        corpus.oov_tokens("valid")
+    assert Corpus.if_intact(corpus.folder) is None
 
 
 def test_wikitext_pays_nothing_even_as_it_was_stored_earlier(corpora, tmp_path):
     corpus = prepare(lm.Config(data_root=corpora / "wikitext-2"))
     for each in (corpus, forget(shutil.copytree(corpus.folder, tmp_path / "older"))):
         text = split_text(each, "valid", lm.Config())
-        mean = PerToken.of(4.0 * len(text.ids), text.size, text.behind_unk, each.tokenizer)
+        mean = PerToken.of(4.0 * len(text.ids), text.size, text.oov_tokens, each.tokenizer)
         result = measures("valid", len(text.ids), mean)
-        assert text.behind_unk and result["unknown_share"] == 0
+        assert text.oov_tokens and result["unknown_share"] == 0
         assert result["word_perplexity"] == result["perplexity"]

@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import lm
-from lm.storage import read_json, sealed, write_json
+from lm.storage import read_json, with_checksum, write_json
 from tests.support import (
     contents,
     execute,
@@ -51,7 +51,7 @@ def packed(export, kind="zip"):
 def edit_manifest(export, **changes):
     content = read_json(export / "export.json", 4) | changes
     del content["seal"]
-    write_json(export / "export.json", 4, sealed(content))
+    write_json(export / "export.json", 4, with_checksum(content))
 
 
 def examples_in(card):

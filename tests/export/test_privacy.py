@@ -12,7 +12,7 @@ import sentencepiece
 
 import lm
 from lm import resolve
-from lm.data.text.tokenizer import OPENSEQ2SEQS, Tokenizer, spells_text
+from lm.data.text.tokenizer import OPENSEQ2SEQ_REPLACEMENTS, Tokenizer, spells_text
 from lm.data.text.unknown import WordFilter
 from lm.export import privacy
 from lm.inference import rescore
@@ -74,7 +74,9 @@ def test_replacements_that_spell_text_are_the_users_choice(text_folder):
     private = ["Ann Lee", "[Jj]o", r"\b(?:acme|initech)\b", "555-0100", "李明", "[a][b]", r"\u674e"]
     harmless = [r"\d+", "[0-9]{3}-[0-9]{4}", r"[A-Za-z\u0400-\u04ff]+@\S+", r"(?i)(?P<x>\w)\1", "’"]
     assert all(map(spells_text, private))
-    assert not any(map(spells_text, harmless + [pattern for pattern, _ in OPENSEQ2SEQS]))
+    assert not any(
+        map(spells_text, harmless + [pattern for pattern, _ in OPENSEQ2SEQ_REPLACEMENTS])
+    )
     rules = [("Ann Lee", "<name>"), (r"\s{3}", " ")]
     _, corpus = resolve.corpus_for(config({"tokenizer.replacements": rules}, data_root=text_folder))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lm
-from lm.export.source import Agreement
+from lm.export.source import Parity
 from lm.export.swap import replacing
 from lm.export.writing import FORMATS
 from lm.runs.exported import WEIGHTS, ExportFolder
@@ -130,7 +130,7 @@ def test_only_the_same_models_sound_formats_are_kept(trained, tmp_path, monkeypa
 
     serial, out = itertools.count(), tmp_path / "out"
     for name in ("onnx", "keras", "litert"):
-        quick = FORMATS[name]._replace(write=write, check=lambda *_: Agreement(0, 1), modules=())
+        quick = FORMATS[name]._replace(write=write, check=lambda *_: Parity(0, 1), modules=())
         monkeypatch.setitem(FORMATS, name, quick)
     model = lm.load(trained)
     formats_after(model, "onnx", "keras")

@@ -10,7 +10,7 @@ import pytest
 import lm
 from benchmarks.timeline import our_copies
 from lm.cli.check import write_text
-from lm.data.batches import STEPS_A_COPY
+from lm.data.batches import STEPS_PER_COPY
 from tests.support import (
     ROOT,
     RUN,
@@ -66,7 +66,7 @@ def test_the_headline_command_and_the_cost_of_its_steps(
     assert (each["to_host"], each["waits"], each["modules"]) == (0, 0, 0)
     # The head's sum, and each layer's; and three calls for each layer in each of four microbatches.
     assert (each["all_reduces"], each["rnn_calls"]) == (4, 36)
-    assert our_copies(each) == 1 / STEPS_A_COPY
+    assert our_copies(each) == 1 / STEPS_PER_COPY
     assert 0 < each["launches"] <= 4 * 209
 
 

@@ -74,7 +74,7 @@ def test_each_tokenizer_even_where_a_word_changes_the_one_before(kind, tmp_path)
 
 
 def test_a_list_gets_what_each_gets_alone_in_few_steps_of_the_model(model, spoken_run, monkeypatch):
-    monkeypatch.setattr(ctc, "SIDE_BY_SIDE", 4)
+    monkeypatch.setattr(ctc, "UTTERANCES_PER_BATCH", 4)
     utterances = [noise(seed, 5 * seed, spread=3) for seed in range(9)]
     monkeypatch.setattr(model._engine, "step", step := mock.Mock(wraps=model._engine.step))
     alone = [model.decode_ctc(x, LABELS, **WEIGHTS) for x in utterances]

@@ -15,7 +15,7 @@ import pytest
 import lm
 from lm import cli
 from lm.inference import inputs
-from lm.inference.inputs import as_they_come
+from lm.inference.inputs import available_batches
 from tests.support import wait_for
 
 LINES = ["w0 w3 w24", "", "é w1 ", "w5"]
@@ -97,10 +97,10 @@ def test_a_named_pipe_is_read_as_a_file_is(data, encoding, tmp_path):
 
 @pytest.mark.parametrize(("text", "size"), [("a", 50), ("a" * 100, 10)])
 def test_a_fast_writer_is_batched_and_held_back(text, size, monkeypatch):
-    monkeypatch.setattr(inputs, "MOST_ITEMS", 50)
-    monkeypatch.setattr(inputs, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(inputs, "MAX_ITEMS", 50)
+    monkeypatch.setattr(inputs, "MAX_CHARACTERS", 1000)
     read = []
-    batches = as_they_come((read.append(x) or x for x in itertools.repeat(text)), len)
+    batches = available_batches((read.append(x) or x for x in itertools.repeat(text)), len)
     first = next(batches)
     wait_for(lambda: len(read) > len(first) + size, seconds=20)
     assert len(read) == len(first) + size + 1 and len(next(batches)) == size

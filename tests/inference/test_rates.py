@@ -24,7 +24,7 @@ from lm.inference.rescore import (
     DEFAULT_WEIGHTS,
     read_tuned,
     save_tuned,
-    to_the_models_case,
+    truecaser,
     tuned_for_export,
     tuned_now,
 )
@@ -157,9 +157,7 @@ def test_lists_are_scored_in_the_models_case_and_printed_as_written(trained, com
 )
 def test_the_models_case(tokens, heard, expected):
     tokenizer = Tokenizer("word", tokens.split())
-    fold = to_the_models_case(
-        SimpleNamespace(tokenizer=tokenizer), np.ones(len(tokenizer)), [heard]
-    )
+    fold = truecaser(SimpleNamespace(tokenizer=tokenizer), np.ones(len(tokenizer)), [heard])
     assert fold(heard) == expected
 
 

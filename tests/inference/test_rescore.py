@@ -251,6 +251,6 @@ def test_an_ngram_model_joins_in_and_is_remembered(speech, files, trained, comma
 def test_weights_stored_in_format_1_open(tmp_path):
     weights = {"lm_weight": 0.3, "length_bonus": 1, "unknown_penalty": 2, "graph_weight": 1}
     storage.write_json(
-        tmp_path / "rescoring.json", 1, storage.sealed({"step": 5, "weights": weights})
+        tmp_path / "rescoring.json", 1, storage.with_checksum({"step": 5, "weights": weights})
     )
     assert read_tuned(tmp_path)[:3] == ((0.3, 1, 2, 1, 0, 0, 0), None, 5)

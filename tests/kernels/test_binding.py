@@ -5,10 +5,10 @@ import math
 import pytest
 
 import lm
-from lm.kernels.check import Trial, difference_from_step
+from lm.kernels.check import KernelCheck, difference_from_step
 from lm.kernels.plan import plan_for
 from lm.kernels.scan import Scan
-from lm.kernels.softmax import ByAutodiff, ByTheEquations
+from lm.kernels.softmax import AutodiffHead, PlainLogProbs
 from lm.model.cells import LSTM
 from lm.model.heads import FullSoftmax, logits
 from lm.model.spec import model_spec
@@ -95,7 +95,10 @@ class ByMatmul(LSTM):
 
 
 def test_any_step_runs_in_the_loop():
-    assert difference_from_step(Scan(ByMatmul(), True), ByMatmul(), Trial(tf.float32, True)) < 1e-5
+    assert (
+        difference_from_step(Scan(ByMatmul(), True), ByMatmul(), KernelCheck(tf.float32, True))
+        < 1e-5
+    )
 
 
 def test_another_head_is_trained_and_evaluated_by_its_own_equations(monkeypatch, capsys):
@@ -104,7 +107,7 @@ def test_another_head_is_trained_and_evaluated_by_its_own_equations(monkeypatch,
     )
     settings = config()
     plan = plan_for("/CPU:0", settings, model_spec(settings.model, 99), "score")
-    assert isinstance(plan.head_pass, ByAutodiff) and isinstance(plan.exact, ByTheEquations)
+    assert isinstance(plan.head_pass, AutodiffHead) and isinstance(plan.exact, PlainLogProbs)
     assert "FullSoftmax.log_probs is no plain softmax" in capsys.readouterr().err
     settings = config({"model.softmax": "sampled"})
     with pytest.raises(lm.UserError, match="all that sampling can train"):

@@ -28,7 +28,7 @@ TOLERANCES = {tf.float32: 2e-5, tf.bfloat16: 0.03}
 
 @pytest.fixture(autouse=True)
 def _every_thread_works(monkeypatch):
-    monkeypatch.setattr(native, "WORK_A_THREAD", 1)
+    monkeypatch.setattr(native, "WORK_PER_THREAD", 1)
 
 
 def drawn(seed, *shapes):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.numpy_batches import cut_at_ends
+from benchmarks.numpy_batches import split_at_eos
 from lm import Config
-from lm.kernels.cpu import FusedLSTM, InHalves
+from lm.kernels.cpu import FusedLSTM, SplitBatch
 from lm.kernels.cudnn import Cudnn, packing_for
 from lm.kernels.native import NativeLSTM
 from lm.kernels.scan import Scan
@@ -28,9 +28,9 @@ CELLS = {
 }
 KERNELS = {
     "fused": lambda cell: FusedLSTM(lambda *_: False),
-    "fused, small, in halves": lambda cell: InHalves(FusedLSTM(lambda *_: True), 2),
-    "scan": lambda cell: Scan(cell, matrix_on_the_left=False),
-    "scan for a CPU": lambda cell: InHalves(Scan(cell, matrix_on_the_left=True), 2),
+    "fused, small, in halves": lambda cell: SplitBatch(FusedLSTM(lambda *_: True), 2),
+    "scan": lambda cell: Scan(cell, left_operand=False),
+    "scan for a CPU": lambda cell: SplitBatch(Scan(cell, left_operand=True), 2),
     "cudnn": lambda cell: Cudnn(packing_for(cell), for_gradient=True),
 }
 
@@ -48,8 +48,8 @@ def compare(cell, kernel, ends=0.3, dtype=tf.float32, scale=1, tolerance=2e-5):
     }
     dy = random.normal(size=(TIME, ROWS, state[0].shape[1]))
     is_end = random.random((2, TIME, ROWS)) < (ends or 0)
-    lines = map_leaves(lambda x: tf.constant(x[1]), cut_at_ends(is_end, True))
-    assert min(lines.lengths) == 1  # See `cut_at_ends`.
+    lines = map_leaves(lambda x: tf.constant(x[1]), split_at_eos(is_end, True))
+    assert min(lines.lengths) == 1  # See `split_at_eos`.
     candidate = (
         np.ones(TIME) if kernel == "cudnn" else 2.0 * random.integers(2, size=(TIME, ROWS, UNITS))
     )

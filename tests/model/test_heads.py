@@ -5,7 +5,13 @@ from benchmarks.numpy_batches import cluster_members
 from lm import Config
 from lm.kernels import softmax
 from lm.kernels.native import NativeSoftmax
-from lm.kernels.softmax import ByAutodiff, Chosen, InTensorFlow, Tokens, loss_and_grads
+from lm.kernels.softmax import (
+    AutodiffHead,
+    SoftmaxIndices,
+    TensorFlowSoftmax,
+    Tokens,
+    loss_and_grads,
+)
 from lm.model.spec import model_spec
 from lm.util.framework import tf
 from tests import reference
@@ -35,7 +41,9 @@ def setting(softmax, time):
 
 @pytest.mark.parametrize("time", [5, 13], ids=["one chunk", "uneven chunks"])
 @pytest.mark.parametrize(
-    "kernel", [InTensorFlow(), InTensorFlow(whole_in_xla=False), None, "the equations"], ids=repr
+    "kernel",
+    [TensorFlowSoftmax(), TensorFlowSoftmax(whole_in_xla=False), None, "the equations"],
+    ids=repr,
 )
 @pytest.mark.parametrize("softmax", ["full", "adaptive", "sampled"])
 def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request):
@@ -52,9 +60,9 @@ def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request)
     # As in a training step, the clusters' sizes are not known when it is traced.
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)] * len(clusters), autograph=False)
     def head(*clusters):
-        chosen = Chosen(sample if softmax == "sampled" else None, clusters)
+        chosen = SoftmaxIndices(sample if softmax == "sampled" else None, clusters)
         if kernel == "the equations":
-            return ByAutodiff(spec)(weights, tokens, chosen)
+            return AutodiffHead(spec)(weights, tokens, chosen)
         return loss_and_grads(kernel, spec.layout, weights, tokens, chosen)
 
     result = head(*clusters)
@@ -76,7 +84,7 @@ def test_head_matches_the_reference(softmax, kernel, time, monkeypatch, request)
 
 # Eight divides no cluster evenly.
 @pytest.mark.parametrize(
-    "kernel", [lambda spec: softmax.RunningSoftmax(spec.layout, 8, 2), softmax.ByTheEquations]
+    "kernel", [lambda spec: softmax.RunningSoftmax(spec.layout, 8, 2), softmax.PlainLogProbs]
 )
 @pytest.mark.parametrize("softmax", ["full", "adaptive"])
 def test_exact_probabilities_match_the_reference_and_sum_to_one(softmax, kernel):
@@ -85,7 +93,7 @@ def test_exact_probabilities_match_the_reference_and_sum_to_one(softmax, kernel)
     targets = np.tile(np.arange(VOCABULARY), len(hidden))
     tokens = np.arange(len(hidden)).repeat(VOCABULARY)
     score, found = kernel(spec), np.zeros(len(targets))
-    for turn in score.turns(np.arange(len(targets)), targets):
+    for turn in score.softmax_batches(np.arange(len(targets)), targets):
         vectors = tf.constant(hidden[tokens[turn.tokens]])
         terms = score(weights, turn.cluster, vectors, tf.constant(turn.targets))
         found[turn.tokens[: turn.real]] += terms.numpy()[: turn.real]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.numpy_batches import cluster_members, cut_at_ends
+from benchmarks.numpy_batches import cluster_members, split_at_eos
 from lm import Config
 from lm.data.batches import Microbatch
 from lm.kernels.backward import WindowPass
@@ -33,7 +33,7 @@ def run(config, resets=False, training=False):
     plan = plan_for("/CPU:0", config, spec, "train")
     weights, state = reference.random_weights(config.model), reference.random_state(config.model, 3)
     clusters = tuple(cluster_members(IDS[None, 1:], cluster, 8) for cluster in spec.layout.tail)
-    lines = cut_at_ends(RESETS, True) if resets else None
+    lines = split_at_eos(RESETS, True) if resets else None
     parts = Microbatch(IDS[None, :-1], IDS[None, 1:], np.arange(3)[None], None, clusters, lines)
     part = map_leaves(lambda x: tf.constant(x[0]), parts)
     dropout = (

@@ -131,8 +131,8 @@ def test_validations_grow_apart():
 def test_small_gains_count_only_once_they_add_up():
     config, progress, stale = Config(schedule={"stop_patience": 2, "min_gain": 0.1}), Progress(), []
     for loss in [5, 4.93, 4.86, 4.82, 4.78]:
-        progress.react(loss, config)
-        stale.append(progress.is_stale(config))
+        progress.on_validation(loss, config)
+        stale.append(progress.stops_early(config))
     assert stale == [False, False, False, False, True]
 
 
@@ -141,8 +141,8 @@ def test_plateaus_early_stopping_and_the_averaging_trigger():
     config = Config(schedule=schedule, averaging={"kind": "asgd", "patience": 2})
     progress, seen = Progress(), []
     for loss in [5, 4, 4.1, 3, 3.2, 3.1, 3.05, 3.3]:
-        progress.react(loss, config)
-        seen.append((progress.rate_factor, progress.averaging, progress.is_stale(config)))
+        progress.on_validation(loss, config)
+        seen.append((progress.rate_factor, progress.averaging, progress.stops_early(config)))
     assert seen[4:] == [
         (1, False, False),
         (0.5, False, False),

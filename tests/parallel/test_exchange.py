@@ -53,7 +53,7 @@ def following(graph, tensor, by_control=True):
 
 @pytest.mark.parametrize("in_turn", [True, False])
 def test_a_sum_waits_for_another_only_where_the_backend_needs_it(learner, in_turn, monkeypatch):
-    monkeypatch.setattr(learner.replicas, "sums_in_turn", in_turn)
+    monkeypatch.setattr(learner.replicas, "serial_all_reduces", in_turn)
     graph, sums = traced_sums(learner, monkeypatch)
     waiting = [sum(x.op in following(graph, each) for x in sums) for each in sums]
     assert waiting == ([3, 2, 1, 0] if in_turn else [0, 0, 0, 0])

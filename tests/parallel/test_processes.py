@@ -165,7 +165,7 @@ with start(lm.Config(device="cpu", use_horovod=sys.argv[1] == "horovod")) as rep
     assert ours == theirs
     rows = np.arange(12, dtype="f4").reshape(6, 2)
     np.testing.assert_equal(replicas.gather(rows[2 * replicas.rank :][:2]), rows)
-    assert replicas.total(replicas.rank) == [3]
+    assert replicas.host_sum(replicas.rank) == [3]
 """
 
 

@@ -41,7 +41,7 @@ from tests.support import free_port
     ],
 )
 def test_masking(text, expected):
-    assert urls.hidden(text) == urls.hidden(urls.hidden(text)) == (expected or text)
+    assert urls.redact(text) == urls.redact(urls.redact(text)) == (expected or text)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_masking(text, expected):
     ],
 )
 def test_a_glob_is_no_secret(glob):
-    assert urls.hidden(glob) == urls.identity(glob) == glob and not urls.is_masked(glob)
+    assert urls.redact(glob) == urls.identity(glob) == glob and not urls.is_masked(glob)
 
 
 def test_a_glob_that_was_stored_masked_still_names_its_prepared_corpus():
@@ -64,8 +64,8 @@ def test_a_glob_that_was_stored_masked_still_names_its_prepared_corpus():
 
 def test_an_unknown_part_of_a_query_is_hidden_and_still_tells_files_apart():
     first, again, other = (f"http://h/get?doc={x}&token={y}" for x, y in ["ax", "ay", "bx"])
-    assert re.fullmatch(r"http://h/get\?doc=\*{3}\w{6}&token=\*{3}", urls.hidden(first))
-    assert urls.identity(first) == urls.identity(again) == urls.identity(urls.hidden(first))
+    assert re.fullmatch(r"http://h/get\?doc=\*{3}\w{6}&token=\*{3}", urls.redact(first))
+    assert urls.identity(first) == urls.identity(again) == urls.identity(urls.redact(first))
     assert urls.identity(first) != urls.identity(other)
 
 

@@ -11,7 +11,7 @@ import pytest
 import lm
 from lm import cli, resolve, storage
 from lm.config.overrides import override
-from lm.data.text.tokenizer import OPENSEQ2SEQS
+from lm.data.text.tokenizer import OPENSEQ2SEQ_REPLACEMENTS
 from lm.parallel.replicas import Replicas
 from lm.runs.checkpoints import Checkpoint, as_model
 from lm.runs.folder import RunFolder
@@ -137,7 +137,7 @@ def test_format_1_stored_its_default_as_if_it_were_chosen(openseq2seq, overfit):
     best, settings = step_in_use(overfit), json.loads((overfit / "run.json").read_bytes())["config"]
     settings["restore_best_checkpoint"] = False
     settings["score"] |= {"lm_weight": 1.0, "length_bonus": 0.5}
-    settings["tokenizer"]["replacements"] = OPENSEQ2SEQS * openseq2seq
+    settings["tokenizer"]["replacements"] = OPENSEQ2SEQ_REPLACEMENTS * openseq2seq
     for version in (1, 2):
         storage.write_json(overfit / "run.json", version, {"config": settings})
         assert step_in_use(overfit) == (best if version == 1 and not openseq2seq else 60)

@@ -12,14 +12,14 @@ from tests.support import assert_identical, last_checkpoint
 def test_each_row_has_one_seat_in_the_fewest_parts_that_fit():
     for size, replicas, most in itertools.product(range(1, 40), range(1, 9), (1, 3, 8, 64)):
         sharding = Sharding.of(Config(global_batch_size=size, batch_size_per_gpu=most), replicas)
-        weights = [sharding.weights(i) if sharding.spare else 1 for i in range(replicas)]
+        weights = [sharding.weights(i) if sharding.padding else 1 for i in range(replicas)]
         seats = np.array([np.broadcast_to(each, sharding.rows.shape[1:]) for each in weights])
         assert np.bincount(sharding.rows.ravel(), seats.ravel()).tolist() == [1] * size
         assert (
             sharding.microbatch_rows <= most
             and (sharding.microbatches - 1) * most * replicas < size
         )
-        assert sharding.spare < replicas * sharding.microbatches
+        assert sharding.padding < replicas * sharding.microbatches
 
 
 def assert_alike(run, other):

@@ -73,7 +73,7 @@ def test_evaluation_never_holds_a_tensor_larger_than_the_table():
     ]
     config = lm.load_config("lstm-wkt103-mixed")
     plan = plan_for("/GPU:0", config, model_spec(config.model, WORDS), "score")
-    graph = softmax.running_softmax.get_concrete_function(*specs, plan.exact.words_at_once).graph
+    graph = softmax.running_softmax.get_concrete_function(*specs, plan.exact.block_words).graph
     assert largest(walk(graph)) == WORDS * 320
 
 

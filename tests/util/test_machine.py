@@ -23,7 +23,7 @@ def test_an_archive_is_unpacked_without_tarfiles_filter_and_stays_in_its_folder(
     tmp_path, monkeypatch
 ):
     monkeypatch.delattr(tarfile.TarFile, "extractall")
-    monkeypatch.setattr(sources, "MOST_PACKED_FILES", 1)
+    monkeypatch.setattr(sources, "MAX_PACKED_FILES", 1)
     files = {"./train.txt": "a b\n", f"{tmp_path}/valid.txt": "a\n", "../../../test.txt": "b\n"}
     (tmp_path / "a.tar.gz").write_bytes(tarred(files))
     corpus = prepare(

@@ -23,7 +23,7 @@ from lm.util.console import progress
 from lm.util.errors import UserError
 
 LOCATION = "the text that lm.train was given"
-MOST_TEXTS = 100_000_000
+MAX_TEXTS = 100_000_000
 STALE_TEXTS, STALE_BYTES = 1_000_000, 1 << 28
 """So much without a new text, if it is also ten times all before it, is taken for an endless loop."""
 REMEMBERED_TEXTS = 100_000
@@ -106,10 +106,10 @@ def _until_it_ends(lines: Iterable[bytes], name: str, most_bytes: int) -> Iterat
                 f"{name} seems endless: of {number:,} texts, only the first {last_new[0]:,} held "
                 f"any that were new. {ONCE}"
             )
-        if number > MOST_TEXTS or size > most_bytes:
+        if number > MAX_TEXTS or size > most_bytes:
             raise UserError(
                 f"{name} seems endless: it has not ended after {number:,} texts, and the limit is "
-                f"{MOST_TEXTS:,} or half of the free disk. Take a part, or give files as data_root."
+                f"{MAX_TEXTS:,} or half of the free disk. Take a part, or give files as data_root."
             )
         yield line
 

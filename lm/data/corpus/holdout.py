@@ -30,9 +30,9 @@ HELD_STRIDE, TRAIN_STRIDE = 3, 8
 PERIOD = HELD_STRIDE * TRAIN_STRIDE
 """In a copy, the two texts' windows coincide this often. So any of WINDOW + PERIOD bytes is found."""
 FILTERS = 3
-LONGEST_LINE = 4096
+MAX_LINE_LENGTH = 4096
 """A longer one counts as several."""
-MOST_COMPARED_BYTES = 1 << 23
+MAX_COMPARED_BYTES = 1 << 23
 """Of a larger split that the user gave, an even sample is compared."""
 ALL_COPIES = (
     "The text is a few lines or passages over and over, so no part of it is unlike the rest. "
@@ -41,7 +41,7 @@ ALL_COPIES = (
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _LINE = re.compile(
-    rb"[^\n]{0,%d}\n|[^\n]{1,%d}(?= )|[^\n]{1,%d}(?![\x80-\xbf])" % ((LONGEST_LINE,) * 3)
+    rb"[^\n]{0,%d}\n|[^\n]{1,%d}(?= )|[^\n]{1,%d}(?![\x80-\xbf])" % ((MAX_LINE_LENGTH,) * 3)
 )
 
 
@@ -191,7 +191,7 @@ def _sample(blocks: Iterable[str]) -> list[bytes]:
         if number % stride == 0:
             kept.append(block.encode())
             size += len(kept[-1])
-        if size > MOST_COMPARED_BYTES:
+        if size > MAX_COMPARED_BYTES:
             kept = kept[::2]
             stride *= 2
             size = sum(map(len, kept))
@@ -230,13 +230,13 @@ class GivenSplits:
 
 
 SHARE = 0.05
-MOST_BLOCKS, SMALLEST_BLOCK = 64, 512
+MAX_BLOCKS, MIN_BLOCK = 64, 512
 """A split's number of blocks, and their bytes unless there is only one."""
 # In order of preference: a line's start, a space, the start of any UTF-8 character.
 BOUNDARIES = [re.compile(pattern) for pattern in (rb"(?<=\n)", rb"(?= )", rb"(?=[^\x80-\xbf])")]
 
 
-class Piece(NamedTuple):
+class Span(NamedTuple):
     """Some of a text, and the byte at which it starts."""
 
     start: int
@@ -246,9 +246,9 @@ class Piece(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.content)
 
-    def lines(self) -> list["Piece"]:
+    def lines(self) -> list["Span"]:
         lines = lines_of(self.content)
-        return list(map(Piece, itertools.accumulate(map(len, lines), initial=self.start), lines))
+        return list(map(Span, itertools.accumulate(map(len, lines), initial=self.start), lines))
 
 
 class Spooled(NamedTuple):
@@ -258,16 +258,16 @@ class Spooled(NamedTuple):
     held: Sequence[str]
 
 
-Pieces = dict[tuple[Path, str], list[Piece]]
+Spans = dict[tuple[Path, str], list[Span]]
 """For each text and split."""
 
 
-def _read(text: IO[bytes], start: int, stop: int) -> Piece:
+def _read(text: IO[bytes], start: int, stop: int) -> Span:
     text.seek(start)
-    return Piece(start, text.read(stop - start))
+    return Span(start, text.read(stop - start))
 
 
-def _boundary_in(near: Piece, at: int, reach: int) -> int:
+def _boundary_in(near: Span, at: int, reach: int) -> int:
     """The best place to cut within `reach` bytes after `at`; or else the piece's end."""
     at -= near.start
     matches = (boundary.search(near.content, at, at + reach) for boundary in BOUNDARIES)
@@ -279,7 +279,7 @@ def _boundary(text: IO[bytes], at: int, reach: int, end: int) -> int:
     return _boundary_in(_read(text, max(0, at - 1), min(end, at + reach)), at, reach)
 
 
-def _at_the_end(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[list[Piece]]:
+def _at_the_end(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[list[Span]]:
     """Blank lines there do not count."""
     blocks = []
     for _ in held:
@@ -290,14 +290,14 @@ def _at_the_end(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> li
     return blocks[::-1]
 
 
-def _spread(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[list[Piece]]:
+def _spread(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[list[Span]]:
     """The splits take turns, each with a block from a random place in its stretch of the text. The blocks
     are shuffled, so that a split's start resembles the text too."""
     random = np.random.default_rng(0)
-    count = min(MOST_BLOCKS, max(1, size // SMALLEST_BLOCK))
+    count = min(MAX_BLOCKS, max(1, size // MIN_BLOCK))
     stretches = count * len(held)
-    reach = min(size // 2, LONGEST_LINE) + 4
-    blocks: list[list[Piece]] = [[] for _ in held]
+    reach = min(size // 2, MAX_LINE_LENGTH) + 4
+    blocks: list[list[Span]] = [[] for _ in held]
     stop = 0
     for number, own in zip(range(stretches), itertools.cycle(blocks)):
         wanted = size * (number // len(held) + 1) // count - sum(len(x.content) for x in own)
@@ -309,7 +309,7 @@ def _spread(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[l
     return [[own[i] for i in random.permutation(len(own))] for own in blocks]
 
 
-def _candidates(source: Spooled, settings: Data) -> Pieces:
+def _candidates(source: Spooled, settings: Data) -> Spans:
     end = source.path.stat().st_size
     size = min(settings.max_held_out_bytes, int(end * SHARE))
     with source.path.open("rb") as text:
@@ -322,24 +322,24 @@ def _candidates(source: Spooled, settings: Data) -> Pieces:
     }
 
 
-def _rest(path: Path, held: Pieces) -> Iterator[Piece]:
+def _rest(path: Path, held: Spans) -> Iterator[Span]:
     """The text without what is `held` of it, in blocks."""
     taken = sorted(line for (source, _), lines in held.items() if source == path for line in lines)
     start = 0
     with path.open("rb", buffering=0) as text:
-        for gap in [*taken, Piece(path.stat().st_size, b"")]:
+        for gap in [*taken, Span(path.stat().st_size, b"")]:
             while start < gap.start:
-                stop = _boundary(text, start + BLOCK, LONGEST_LINE, gap.start)
+                stop = _boundary(text, start + BLOCK, MAX_LINE_LENGTH, gap.start)
                 yield _read(text, start, stop)
                 start = stop
             start = gap.stop
 
 
-def _index(held: Pieces) -> HeldOut:
+def _index(held: Spans) -> HeldOut:
     return HeldOut([line.content for lines in held.values() for line in lines])
 
 
-def _affordable(lines: list[Piece], copies: Sequence[float]) -> list[Piece]:
+def _affordable(lines: list[Span], copies: Sequence[float]) -> list[Span]:
     """Those without copies. If they are the lesser part, others follow while there is room: each takes
     its copies out of training, and they count toward the split's size."""
     room: float = sum(len(line.content) for line, size in zip(lines, copies, strict=True) if size)
@@ -354,14 +354,14 @@ def _affordable(lines: list[Piece], copies: Sequence[float]) -> list[Piece]:
     return chosen
 
 
-def _without_copies(paths: Sequence[Path], candidates: Pieces) -> tuple[Pieces, HeldOut | None]:
+def _without_copies(paths: Sequence[Path], candidates: Spans) -> tuple[Spans, HeldOut | None]:
     """The lines to hold out, and an index of them if the rest may hold copies."""
     index = _index(candidates)
     for block in itertools.chain(*(_rest(path, candidates) for path in paths)):
         index.find(block.content)
     if not (copies := index.copies()).any():
         return candidates, None
-    chosen, repeating = Pieces(), Pieces()
+    chosen, repeating = Spans(), Spans()
     for key, lines in candidates.items():
         own, copies = np.split(copies, [len(lines)])
         affordable = _affordable(lines, own.tolist())
@@ -374,7 +374,7 @@ def _without_copies(paths: Sequence[Path], candidates: Pieces) -> tuple[Pieces, 
     return chosen | repeating, _index(chosen)
 
 
-def _without(index: HeldOut, blocks: Iterable[Piece]) -> Iterator[Piece]:
+def _without(index: HeldOut, blocks: Iterable[Span]) -> Iterator[Span]:
     dropped = 0
     for block in blocks:
         if (found := index.find(block.content)) is None:
@@ -386,19 +386,19 @@ def _without(index: HeldOut, blocks: Iterable[Piece]) -> Iterator[Piece]:
         say(f"{dropped:,} lines repeat the held-out text, and are left out of training.")
 
 
-def _write(out: IO[bytes], pieces: Iterable[Piece]) -> None:
+def _write(out: IO[bytes], spans: Iterable[Span]) -> None:
     """Where a line was cut, what follows must not run into its last word."""
-    last = Piece(0, b"\n")
-    for piece in pieces:
-        is_apart = last.content.endswith(b"\n") or piece.content.startswith(b" ")
-        out.write(piece.content if is_apart or piece.start == last.stop else b"\n" + piece.content)
-        last = piece
+    last = Span(0, b"\n")
+    for span in spans:
+        is_apart = last.content.endswith(b"\n") or span.content.startswith(b" ")
+        out.write(span.content if is_apart or span.start == last.stop else b"\n" + span.content)
+        last = span
     out.truncate()
 
 
 def split_texts(sources: Sequence[Spooled], settings: Data) -> None:
     """What is left of each text is its training split. No source keeps a copy of another's splits."""
-    held = Pieces()
+    held = Spans()
     index = None
     for source in sources:
         held |= _candidates(source, settings)

@@ -16,20 +16,20 @@ import numpy as np
 
 from lm.config import Config
 from lm.data.corpus import vocabulary
-from lm.data.corpus.cutting import Cutter
+from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.splits import SPLITS
-from lm.data.corpus.store import ID_TYPE, Ingredient, Size, Writer
+from lm.data.corpus.store import ID_TYPE, MixSource, Size, Writer
 from lm.data.corpus.texts import Texts
 from lm.data.text import pieces
 from lm.data.text.tokenizer import Ids, Tokenizer
 from lm.util.console import say
 from lm.util.errors import UserError
 
-RUN_TOKENS, FEWEST_RUNS = 1024, 400
+RUN_TOKENS, MIN_RUNS = 1024, 400
 """Sources take turns in runs of about so many tokens, or of fewer in a short text."""
-MOST_GROWTH, ALWAYS_ALLOWED = 20, 1 << 28
+MAX_GROWTH, ALWAYS_ALLOWED = 20, 1 << 28
 """An epoch may be so many times as long as the sources together, or else have so many tokens."""
-RUNS_AT_ONCE = 2048
+RUNS_PER_CHUNK = 2048
 
 
 def located(name: str, data_root: str | None) -> str:
@@ -47,7 +47,9 @@ def _sample(texts: Sequence[Texts], shares: Sequence[float]) -> Iterator[str]:
     """Lines from which to learn pieces. Their characters are in the mix's proportions."""
     most = pieces.SAMPLE_CHARACTERS
     samples = [
-        pieces.sample(each.blocks("train"), math.ceil(share * most) + pieces.LONGEST_SENTENCE * 10)
+        pieces.sample(
+            each.blocks("train"), math.ceil(share * most) + pieces.MAX_SENTENCE_LENGTH * 10
+        )
         for each, share in zip(texts, shares, strict=True)
     ]
     total = min(most, max(sum(map(len, x)) / s for x, s in zip(samples, shares, strict=True)))
@@ -64,7 +66,7 @@ def _quotas(
 ) -> list[int]:
     """Each source's tokens in an epoch, which is just long enough to hold all of each."""
     lengths = [size / share for size, share in zip(sizes, shares, strict=True)]
-    total, limit = max(lengths), max(MOST_GROWTH * sum(sizes), ALWAYS_ALLOWED)
+    total, limit = max(lengths), max(MAX_GROWTH * sum(sizes), ALWAYS_ALLOWED)
     if total > limit:
         total = config.data.max_train_tokens or total
     if total > limit:
@@ -90,13 +92,13 @@ def _interleaved(all_ids: Sequence[Ids], quotas: Sequence[int], eos: int) -> Ite
     multiple of that apart would all read the same source at once."""
     random = np.random.default_rng(0)
     runs = []
-    length = max(1, min(RUN_TOKENS, sum(quotas) // FEWEST_RUNS))
+    length = max(1, min(RUN_TOKENS, sum(quotas) // MIN_RUNS))
     for source, (ids, quota) in enumerate(zip(all_ids, quotas, strict=True)):
         for start, stop in itertools.pairwise(_edges(ids, quota, length, eos)):
             runs.append((random.uniform(start, stop) / quota, source, start, stop))
     runs.sort()
-    for first in range(0, len(runs), RUNS_AT_ONCE):
-        some = runs[first : first + RUNS_AT_ONCE]
+    for first in range(0, len(runs), RUNS_PER_CHUNK):
+        some = runs[first : first + RUNS_PER_CHUNK]
         yield np.concatenate([all_ids[i][np.arange(a, b) % len(all_ids[i])] for _, i, a, b in some])
 
 
@@ -111,7 +113,7 @@ def build(
 ) -> Writer:
     weights = list((config.data.mix or {}).values())
     shares = [weight / sum(weights) for weight in weights]
-    trained = vocabulary.Training(
+    trained = vocabulary.TrainingText(
         [each.blocks("train") for each in texts],
         shares,
         _sample(texts, shares),
@@ -135,12 +137,12 @@ def build(
     def held_out(split: str) -> Iterator[Ids]:
         for each, own in zip(texts, sizes, strict=True):
             if split in each.splits:
-                yield from (cutter := Cutter(trained.tokenizer))(each.blocks(split))
-                own[split] = cutter.size
+                yield from (encoder := TextEncoder(trained.tokenizer))(each.blocks(split))
+                own[split] = encoder.size
 
     for split in SPLITS[1:]:
         if any(split in each.splits for each in texts):
             writer.add(split, held_out(split))
             writer.sizes[split] = sum((own.get(split, Size()) for own in sizes), Size())
-    writer.mixed(list(map(Ingredient, [each.name for each in texts], shares, sizes)))
+    writer.mixed(list(map(MixSource, [each.name for each in texts], shares, sizes)))
     return writer

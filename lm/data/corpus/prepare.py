@@ -9,11 +9,11 @@ from typing import Any
 from lm.config import Config
 from lm.config.overrides import defaults, override, without_secrets
 from lm.config.roles import FILES, READING
-from lm.config.settings import FORMER_SPLITS
+from lm.config.settings import LEGACY_SPLITS
 from lm.data.corpus import given, mixing, reading, sources, vocabulary
-from lm.data.corpus.cutting import Cutter
+from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.reuse import cached, work_folder
-from lm.data.corpus.sources import Choice, Source
+from lm.data.corpus.sources import Source, SplitPatterns
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.corpus.store import GIVEN, MANIFEST, Corpus, Writer
 from lm.data.corpus.texts import Texts
@@ -38,8 +38,8 @@ class Reader:
     fields: tuple[str, ...] = ("text",)
     """Of an element that a program hands over."""
 
-    def choice(self, config: Config) -> Choice:
-        return Choice(config.data.train, config.data.valid, config.data.test)
+    def choice(self, config: Config) -> SplitPatterns:
+        return SplitPatterns(config.data.train, config.data.valid, config.data.test)
 
     def recipe(self, config: Config) -> list[Any]:
         """Further settings on which the prepared corpus depends."""
@@ -61,7 +61,7 @@ class Reader:
         work: Path,
     ) -> Writer:
         texts = [
-            Texts(urls.hidden(name), files, config, tokenizer, own) for name, files, own in opened
+            Texts(urls.redact(name), files, config, tokenizer, own) for name, files, own in opened
         ]
         Texts.separate(texts, config.data)
         if config.data.mix:
@@ -73,13 +73,13 @@ def _plain(
     texts: Texts, config: Config, tokenizer: Tokenizer | None, folder: Path, work: Path
 ) -> Writer:
     text, sample = texts.blocks("train"), texts.blocks("train")
-    trained = vocabulary.Training([text], [1], sample, config, tokenizer, work)
+    trained = vocabulary.TrainingText([text], [1], sample, config, tokenizer, work)
     writer = Writer(folder, trained.tokenizer, seen_once=trained.seen_once)
     writer.add("train", trained.ids(0), trained.counts())
     writer.sizes["train"] = trained.sizes[0]
     for split in texts.splits[1:]:
-        writer.add(split, (cutter := Cutter(trained.tokenizer))(texts.blocks(split)))
-        writer.sizes[split] = cutter.size
+        writer.add(split, (encoder := TextEncoder(trained.tokenizer))(texts.blocks(split)))
+        writer.sizes[split] = encoder.size
     return writer
 
 
@@ -111,8 +111,8 @@ def _recipe(config: Config, tokenizer: Tokenizer | None, reader: Reader) -> list
         | config.data.model_dump(include={"max_held_out_bytes"}, exclude_defaults=True),
         tokenizer.fingerprint if tokenizer else settings,
     ]
-    splitting = config.data.model_dump(include=set(FORMER_SPLITS))
-    return recipe + reader.recipe(config) + [splitting] * (splitting != FORMER_SPLITS)
+    splitting = config.data.model_dump(include=set(LEGACY_SPLITS))
+    return recipe + reader.recipe(config) + [splitting] * (splitting != LEGACY_SPLITS)
 
 
 def _folder(identity: Any, config: Config, tokenizer: Tokenizer | None, reader: Reader) -> Path:
@@ -215,7 +215,8 @@ def prepare(
         if sizing and (size := _stored_size(_size_file(identity, config))):
             config = override(config, sizing(size["bytes"]))
         if not (
-            addresses and (earlier := Corpus.if_whole(_folder(identity, config, tokenizer, reader)))
+            addresses
+            and (earlier := Corpus.if_intact(_folder(identity, config, tokenizer, reader)))
         ):
             raise
         if not masked:

@@ -38,7 +38,7 @@ Record = tuple[str, dict[str, Any]]
 """A row's place, for messages, and its fields."""
 
 
-def _as_it_comes(stream: Any, encoding: str) -> Iterator[str]:
+def _decode_available(stream: Any, encoding: str) -> Iterator[str]:
     """All that has come, as soon as a line ends in it. `TextIOWrapper.read` would wait for more."""
     characters = codecs.getincrementaldecoder(encoding)("surrogateescape")
     decoder = io.IncrementalNewlineDecoder(characters, translate=True)
@@ -55,7 +55,7 @@ def _as_it_comes(stream: Any, encoding: str) -> Iterator[str]:
 def decoded(stream: IO[bytes], name: str, encoding: str, is_pipe: bool = False) -> Iterator[str]:
     """Pieces of the stream's text, cut anywhere, without its byte-order mark."""
     text = io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
-    pieces = _as_it_comes(stream, encoding) if is_pipe else iter(lambda: text.read(BLOCK), "")
+    pieces = _decode_available(stream, encoding) if is_pipe else iter(lambda: text.read(BLOCK), "")
     line = 1
     mark = "\ufeff"
     try:
@@ -218,7 +218,7 @@ def _has_ids(file: File, start: str) -> bool:
     return found
 
 
-def read_as_it_is(file: File, encoding: str) -> Iterator[str]:
+def read_raw_text(file: File, encoding: str) -> Iterator[str]:
     with errors_named(file.name), file.open() as raw, decompressed(raw, file.name) as (stream, _):
         yield from decoded(stream, file.name, encoding)
 

@@ -70,7 +70,7 @@ def cached(folder: Path, origin: Any, build: Callable[[Path, Path], Writer]) -> 
     with _locked(folder):
         if corpus := current():
             return corpus
-        earlier = Corpus.if_whole(folder)
+        earlier = Corpus.if_intact(folder)
         if folder.exists() and not earlier:
             warn(f"{folder} is damaged, and is prepared again.")
         with atomic_folder(folder) as partial:

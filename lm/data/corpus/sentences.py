@@ -8,7 +8,7 @@ import sentencex
 from lm.data.corpus.reading import BLOCK
 
 STOPS = re.compile("[.!?…。！？।؟።]")
-MOST_CHARACTERS_A_STOP = 1000
+MAX_CHARACTERS_PER_STOP = 1000
 """Text with fewer stops is taken for transcripts, whose lines are all that parts its utterances."""
 ENCLOSING = re.compile(r"""["“”„«»「」『』()\[\]_]|(?<!\w)['‘’`]|['’](?!\w)""")
 CLOSING = re.compile(r"""["”»」』)\]_'’]*""")
@@ -32,7 +32,7 @@ def _segmented(paragraph: str, language: str) -> Iterator[str]:
 
 
 def _sentences(text: str, language: str) -> list[str]:
-    if len(STOPS.findall(text)) * MOST_CHARACTERS_A_STOP < len(text):
+    if len(STOPS.findall(text)) * MAX_CHARACTERS_PER_STOP < len(text):
         return text.removesuffix("\n").split("\n")
     paragraphs = (" ".join(x.split()) for x in PARAGRAPH_END.split(UNSPACED_WRAP.sub("", text)))
     return [each for paragraph in paragraphs for each in _segmented(paragraph, language)]

@@ -33,11 +33,11 @@ STAMP_KEYS = (
     "modificationTime",
     "md5Hash",
 )
-MOST_PACKED_FILES = 200
+MAX_PACKED_FILES = 200
 """A tar archive with more is unpacked: to reach a file within it, all before it must be read."""
 
 
-class Choice(NamedTuple):
+class SplitPatterns(NamedTuple):
     """How files are shared out among the splits: by the settings' globs, and then by `assign`."""
 
     train: str | None = None
@@ -58,7 +58,7 @@ class Source:
 def stamp_of(file: File) -> list[str]:
     with errors_named(file.path):
         if not file.filesystem:
-            stamp = web.look_at(file.path).stamp
+            stamp = web.stat_url(file.path).stamp
             # From a server that says nothing of the file, only the very same address is the same file.
             return [file.name, *stamp, *([] if any(stamp) else [digest(file.path)])]
         info = file.filesystem.info(file.path)
@@ -83,7 +83,7 @@ def _by_glob(filesystem: fsspec.AbstractFileSystem, pattern: str) -> list[File]:
 def _outside(pattern: str, beside: str) -> list[File]:
     """Files that are not below data_root: named from the working folder, or from `beside`."""
     if is_http(pattern):
-        return [File(None, pattern, web.look_at(pattern).name)]
+        return [File(None, pattern, web.stat_url(pattern).name)]
     for place in [pattern] if "://" in pattern else [pattern, posixpath.join(beside, pattern)]:
         if is_http(place):
             return _outside(place, beside)
@@ -95,7 +95,7 @@ def _outside(pattern: str, beside: str) -> list[File]:
     return []
 
 
-def _given(files: list[File], settings: Choice, location: str) -> Splits:
+def _given(files: list[File], settings: SplitPatterns, location: str) -> Splits:
     given = {}
     for split in SPLITS:
         if pattern := getattr(settings, split):
@@ -111,11 +111,11 @@ def _given(files: list[File], settings: Choice, location: str) -> Splits:
     return given
 
 
-def _assigned(files: list[File], settings: Choice, location: str) -> Splits:
+def _assigned(files: list[File], settings: SplitPatterns, location: str) -> Splits:
     files = splits.in_order(splits.with_transcripts(files))
     assigned = settings.assign(files, _given(files, settings, location), location)
     if not settings.train:
-        splits.name_what_is_no_text(files, assigned, location)
+        splits.note_skipped_files(files, assigned, location)
     return assigned
 
 
@@ -123,7 +123,7 @@ def _is_archive(files: Splits) -> bool:
     return len(files.get(WHOLE, ())) == 1 and files[WHOLE][0].name.lower().endswith(ARCHIVES)
 
 
-def _single(file: File, settings: Choice, location: str) -> Splits:
+def _single(file: File, settings: SplitPatterns, location: str) -> Splits:
     if _is_archive({WHOLE: [file]}):
         return {WHOLE: [file]}
     given = _given([file], settings, location)
@@ -134,7 +134,7 @@ def _single(file: File, settings: Choice, location: str) -> Splits:
     return {WHOLE: [file]} | given
 
 
-def _on_the_web(url: str, settings: Choice) -> Splits:
+def _on_the_web(url: str, settings: SplitPatterns) -> Splits:
     root = url.rstrip("/")
     named = [name for split in SPLITS if (name := getattr(settings, split))]
     # A web server need not list its folders; then the files are named outright.
@@ -144,7 +144,7 @@ def _on_the_web(url: str, settings: Choice) -> Splits:
         return _assigned(
             [File(None, f"{root}/{quote(name)}", name) for name in names], settings, url
         )
-    found = web.look_at(url)
+    found = web.stat_url(url)
     if not found.is_page:
         return _single(File(None, url, found.name), settings, url)
     paths = [] if "?" in url and "/?" not in url else list(web.listed(url))
@@ -156,7 +156,9 @@ def _on_the_web(url: str, settings: Choice) -> Splits:
     return _assigned([File(None, f"{root}/{path}", unquote(path)) for path in paths], settings, url)
 
 
-def _in_a_file_system(location: str, settings: Choice, skip: Path | None, setting: str) -> Splits:
+def _in_a_file_system(
+    location: str, settings: SplitPatterns, skip: Path | None, setting: str
+) -> Splits:
     if "://" in location:
         filesystem, root = file_system(location)
     else:
@@ -196,7 +198,7 @@ def location_of(data_root: str) -> str:
 
 
 def find(
-    data_root: str, settings: Choice, skip: Path | None = None, setting: str = "data_root"
+    data_root: str, settings: SplitPatterns, skip: Path | None = None, setting: str = "data_root"
 ) -> Source:
     """List `data_root`, leaving out what lies under `skip`. No text is read."""
     location = location_of(data_root)
@@ -241,7 +243,7 @@ def _unpacked(archive: File, folder: Path) -> list[File]:
     return list(files.values())
 
 
-def _looked_into(archive: File) -> fsspec.AbstractFileSystem | None:
+def _archive_filesystem(archive: File) -> fsspec.AbstractFileSystem | None:
     """None for Zstandard, of which fsspec reads only some."""
     name = archive.name.lower()
     if name.endswith(".zst"):
@@ -253,17 +255,17 @@ def _looked_into(archive: File) -> fsspec.AbstractFileSystem | None:
     return fsspec.filesystem("tar", compression=packed, **options)
 
 
-def opened(source: Source, settings: Choice, work: Path) -> Splits:
+def opened(source: Source, settings: SplitPatterns, work: Path) -> Splits:
     """The source's files, readable here: remote ones fetched into `work`, archives looked into."""
     files = source.files
     inside = None
     if _is_archive(files):
         archive = local_copy(files[WHOLE][0], work / "archive")
         with errors_named(source.location):
-            inside = _looked_into(archive)
+            inside = _archive_filesystem(archive)
             paths = inside.find("") if inside else []
             members = [File(inside, path, path.removeprefix("./")) for path in paths]
-            if not inside or (inside.protocol == "tar" and len(members) > MOST_PACKED_FILES):
+            if not inside or (inside.protocol == "tar" and len(members) > MAX_PACKED_FILES):
                 members = _unpacked(archive, work / "unpacked")
         files = _assigned(members, settings, source.location)
     return {

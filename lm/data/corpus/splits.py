@@ -136,7 +136,7 @@ def not_given(files: list[File], given: Splits) -> list[File]:
     return [file for file in rest if file.path not in named]
 
 
-def name_what_is_no_text(files: list[File], assigned: Splits, location: str) -> None:
+def note_skipped_files(files: list[File], assigned: Splits, location: str) -> None:
     usable = {x.path for group in (not_given(files, {}), *assigned.values()) for x in group}
     if others := [x for x in files if x.path not in usable and not HIDDEN.search(x.name)]:
         note(

@@ -16,7 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.data.text.tokenizer import INHERITED_FILTERS, PIECE_MODEL, UNK, WORD_LIST, Ids, Tokenizer
-from lm.storage import digest, read_json, seal_holds, sealed, sha256, write_json, write_text
+from lm.storage import (
+    checksum_matches,
+    digest,
+    read_json,
+    sha256,
+    with_checksum,
+    write_json,
+    write_text,
+)
 from lm.util.errors import Damaged, UserError
 
 FORMAT = 4
@@ -36,7 +44,7 @@ class Size:
     tokens: int = 0
     words: int = 0
     bytes: int = 0
-    behind_unk: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    oov_tokens: tuple[str, ...] = field(default=(), repr=False, compare=False)
     """Of held-out text that is being cut: the token behind each <unk> of its ids."""
 
     def __add__(self, other: "Size") -> "Size":
@@ -44,7 +52,7 @@ class Size:
             self.tokens + other.tokens,
             self.words + other.words,
             self.bytes + other.bytes,
-            self.behind_unk + other.behind_unk,
+            self.oov_tokens + other.oov_tokens,
         )
 
     def scaled_to(self, tokens: int) -> "Size":
@@ -53,7 +61,7 @@ class Size:
         return Size(tokens, round(self.words * share), round(self.bytes * share))
 
 
-class Ingredient(NamedTuple):
+class MixSource(NamedTuple):
     """One source of a mix. In a held-out split, each one's text follows the one before."""
 
     name: str
@@ -103,7 +111,7 @@ def _describe(
     sizes: dict[str, Size],
     checksums: dict[str, str],
     classes: Sequence[str],
-    sources: Sequence[Ingredient],
+    sources: Sequence[MixSource],
     seen_once: int | None,
     more_files: Iterable[str] = (),
 ) -> None:
@@ -129,7 +137,7 @@ def _describe(
         manifest["classes"] = list(classes)
     if sources:
         manifest["sources"] = [[*x[:2], _stored(x.sizes)] for x in sources]
-    write_json(folder / MANIFEST, FORMAT, sealed(manifest))
+    write_json(folder / MANIFEST, FORMAT, with_checksum(manifest))
 
 
 class Corpus:
@@ -142,7 +150,7 @@ class Corpus:
         with self._reading(MANIFEST):
             manifest = read_json(folder / MANIFEST, FORMAT)
             self._require(
-                seal_holds(manifest) and {"tokenizer", "train"} <= set(manifest["checksums"])
+                checksum_matches(manifest) and {"tokenizer", "train"} <= set(manifest["checksums"])
             )
             self.origin = manifest["origin"]
             self.sizes = _sizes(manifest["sizes"])
@@ -151,7 +159,7 @@ class Corpus:
             self.classes: list[str] = manifest.get("classes", [])
             """Empty unless the texts have labels."""
             self.sources = [
-                Ingredient(x[0], x[1], _sizes(x[2])) for x in manifest.get("sources", [])
+                MixSource(x[0], x[1], _sizes(x[2])) for x in manifest.get("sources", [])
             ]
             """Empty unless it is a mix."""
             self._seen_once: int | None = manifest.get("seen_once")
@@ -206,14 +214,14 @@ class Corpus:
             self._ids[split] = ids
         return self._ids[split]
 
-    def behind_unk(self, split: str) -> list[str] | None:
+    def oov_tokens(self, split: str) -> list[str] | None:
         """The token behind each <unk> of a held-out split; None if that was not recorded."""
         if (name := _unknown_file(split)) in self._files:
             with self._reading(name):
                 self._check_file(name)
                 return (self.folder / name).read_bytes().decode().split("\n")[:-1]
         count = int((self.ids(split) == self.tokenizer.index[UNK]).sum())
-        if not count or self.tokenizer.spells_anything or self._is_wikitext(split):
+        if not count or self.tokenizer.has_byte_fallback or self._is_wikitext(split):
             return [UNK] * count
         return None
 
@@ -228,7 +236,7 @@ class Corpus:
             len(text) == self.sizes[split].bytes and hashlib.sha256(text).hexdigest() in published
         )
 
-    def gain_unknown_words(self, same: "Corpus") -> None:
+    def copy_oov_tokens(self, same: "Corpus") -> None:
         """Copy those that it lacks from a later preparation of the same text."""
         names = {_unknown_file(x) for x, size in same.sizes.items() if self.sizes.get(x) == size}
         if not (gained := {x: same._files[x] for x in (names & {*same._files}) - {*self._files}}):
@@ -238,7 +246,7 @@ class Corpus:
         self._files |= gained
         manifest = read_json(self.folder / MANIFEST, FORMAT) | {"files": self._files}
         manifest.pop("seal", None)
-        write_json(self.folder / MANIFEST, FORMAT, sealed(manifest))
+        write_json(self.folder / MANIFEST, FORMAT, with_checksum(manifest))
 
     def examples(self, split: str) -> Examples:
         ids = self.ids(split)
@@ -294,7 +302,7 @@ class Corpus:
         return self
 
     @staticmethod
-    def if_whole(folder: Path) -> "Corpus | None":
+    def if_intact(folder: Path) -> "Corpus | None":
         with suppress(Damaged):
             return Corpus(folder).checked()
         return None
@@ -352,7 +360,7 @@ class Writer:
         if classes:
             self.checksums["classes"] = digest(list(classes))
         self.counts = np.zeros(len(tokenizer), "<i8")
-        self.sources: Sequence[Ingredient] = ()
+        self.sources: Sequence[MixSource] = ()
         self._seen_once = seen_once
 
     def add(self, split: str, chunks: Iterable[Ids], counts: Ids | None = None) -> None:
@@ -375,13 +383,13 @@ class Writer:
         path.write_bytes(np.stack([np.cumsum(lengths), labels], 1).astype("<i8").tobytes())
         self.checksums[path.name] = sha256(path)
 
-    def mixed(self, sources: Sequence[Ingredient]) -> None:
+    def mixed(self, sources: Sequence[MixSource]) -> None:
         self.sources = sources
         self.checksums["sources"] = digest([[x.share, _stored(x.sizes)] for x in sources])
 
     def finish(self, origin: str) -> None:
         for split, size in self.sizes.items():
-            if lines := "".join(f"{token}\n" for token in size.behind_unk):
+            if lines := "".join(f"{token}\n" for token in size.oov_tokens):
                 write_text(self.folder / _unknown_file(split), lines)
         facts = origin, self.sizes, self.checksums, self.classes, self.sources, self._seen_once
         _describe(self.folder, self.tokenizer, self.counts, *facts)

@@ -12,7 +12,7 @@ from lm.data.corpus.files import File
 from lm.data.corpus.holdout import GivenSplits
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.text.spoken import Spoken
-from lm.data.text.tokenizer import Tokenizer, composed
+from lm.data.text.tokenizer import Tokenizer, nfc
 from lm.util.console import progress
 from lm.util.errors import UserError
 
@@ -91,7 +91,7 @@ class Texts:
     def _spool(self) -> holdout.Spooled:
         with (path := self._work / "train").open("wb") as out:
             for block in self._from_the_files("train"):
-                out.write((composed(block) if self._composes else block).encode())
+                out.write((nfc(block) if self._composes else block).encode())
         self._is_spooled = True
         return holdout.Spooled(path, self._held)
 

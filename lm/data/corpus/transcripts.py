@@ -141,11 +141,11 @@ NOT_SCORED = re.compile(r"(?i)ignore_time_segment_in_scoring|inter_segment_gap")
 AN_ID = re.compile(r"(?=.*\d)(?=.*([-_]|[A-Za-z]\d))[A-Za-z\d][\w.-]{,98}", re.ASCII)
 """As LibriSpeech's 31-502-0000, AISHELL's BAC009S0002W0122 or phrase1, and unlike a year."""
 A_DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?-\d\d?-(1[5-9]|20)?\d\d")
-FEWEST_IDS = 3
+MIN_IDS = 3
 MARK_OR_WORD = re.compile(r"\{[^{}/]*\}|[{}/]|[^\s{}/]+")
 """Braces with no slash between them, as in {COUGH}, are no choice."""
 OPTIONAL = re.compile(r"(?<![^\s{/])\(([^()\s]+)\)(?![^\s}/])")
-DEEPEST_CHOICE = 50
+MAX_ALTERNATION_DEPTH = 50
 
 
 class Words(NamedTuple):
@@ -154,11 +154,11 @@ class Words(NamedTuple):
     """It was said, but to leave it out is no error."""
 
 
-class Choice(NamedTuple):
+class Alternation(NamedTuple):
     alternatives: list["Marked"]
 
 
-Marked = list[Words | Choice]
+Marked = list[Words | Alternation]
 """A transcript in sclite's notation, where `{ a / b c / @ }` is a choice, `@` no word, and `(uh)`
 an optional word."""
 
@@ -170,7 +170,7 @@ def _words(text: str) -> Marked:
 
 def marked(text: str, place: str) -> Marked:
     whole: Marked = []
-    unclosed = [Choice([whole])]
+    unclosed = [Alternation([whole])]
     start = 0
     for match in MARK_OR_WORD.finditer(text):
         mark = match[0]
@@ -180,8 +180,8 @@ def marked(text: str, place: str) -> Marked:
         current = unclosed[-1].alternatives[-1]
         current += _words(text[start : match.start()])
         start = match.end()
-        if mark == "{" and len(unclosed) < DEEPEST_CHOICE:
-            unclosed.append(Choice([[]]))
+        if mark == "{" and len(unclosed) < MAX_ALTERNATION_DEPTH:
+            unclosed.append(Alternation([[]]))
             current.append(unclosed[-1])
         elif mark == "/":
             unclosed[-1].alternatives.append([])
@@ -195,9 +195,9 @@ def marked(text: str, place: str) -> Marked:
     raise UserError(f"{place}: its braces do not pair up. A choice is written {{ a / b c / @ }}.")
 
 
-def as_said(parts: Marked) -> str:
+def spoken_text(parts: Marked) -> str:
     """With the optional words, and the first of each choice."""
-    texts = (x.text if isinstance(x, Words) else as_said(x.alternatives[0]) for x in parts)
+    texts = (x.text if isinstance(x, Words) else spoken_text(x.alternatives[0]) for x in parts)
     return " ".join(filter(None, map(str.strip, texts)))
 
 
@@ -209,8 +209,8 @@ def begin_with_ids(start: str) -> bool:
     """Whether each line of a file's `start` has an id of its own, and most go on with a word of
     another shape."""
     rows = [line.split(maxsplit=2) for line in start.split("\n")[:1000] if line.strip()]
-    ids = [row[0] for row in rows[: -1 if len(rows) > FEWEST_IDS else None]]
-    if not (len(set(ids)) == len(ids) >= FEWEST_IDS and all(map(AN_ID.fullmatch, ids))):
+    ids = [row[0] for row in rows[: -1 if len(rows) > MIN_IDS else None]]
+    if not (len(set(ids)) == len(ids) >= MIN_IDS and all(map(AN_ID.fullmatch, ids))):
         return False
     said = [row[0] for row in rows if len(row) > 1 and _shape(row[1]) != _shape(row[0])]
     return 2 * sum(not A_DATE.fullmatch(word) for word in said) > len(rows)
@@ -227,7 +227,7 @@ def _of_lines(lines: Iterable[str], name: str, suffix: str) -> Iterator[tuple[st
                 f"{place} is not in the form of {suffix}. If it is plain text, name it .txt."
             )
         text = match["text"].strip()
-        yield place, match["id"], as_said(marked(text, place)) if suffix in SCLITE else text
+        yield place, match["id"], spoken_text(marked(text, place)) if suffix in SCLITE else text
 
 
 def utterances(lines: Iterable[str], name: str, suffix: str) -> Iterator[tuple[str, str, str]]:

@@ -15,19 +15,19 @@ import numpy as np
 from lm.config import Config
 from lm.config.settings import Tokenization
 from lm.data.corpus import reading
-from lm.data.corpus.cutting import Cutter
+from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.store import Size
 from lm.data.text import pieces
 from lm.data.text.pieces import NOT_SERVED
 from lm.data.text.spoken import Spoken
-from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed
+from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, nfc
 from lm.util.errors import UserError
 from lm.util.setting import MAX_VOCABULARY
 
 MAX_WORD_LENGTH = 10_000
 MAX_DISTINCT = 30_000_000
 CHUNK = 1 << 22
-LAST_LATIN, MOST_LACKING = 0x24F, 0.05
+LAST_LATIN, MAX_UNCOVERED_SHARE = 0x24F, 0.05
 USE_PIECES = "For text without spaces, use --tokenizer.kind=sentencepiece."
 
 
@@ -46,7 +46,7 @@ def _given_words(path: str, encoding: str) -> list[str]:
             raise UserError(f"{path}, line {number}: give one word a line, and at most its count.")
     if not any(lines):
         raise UserError(f"tokenizer.vocabulary {path} is empty.")
-    return [composed(words[0]) for words in lines if words]
+    return [nfc(words[0]) for words in lines if words]
 
 
 def _check_script(name: str, tokens: Sequence[str], text: str) -> None:
@@ -54,7 +54,7 @@ def _check_script(name: str, tokens: Sequence[str], text: str) -> None:
     known = set("".join(tokens).lower())
     letters = [x for x in text.lower() if x.isalpha()]
     lacking = [x for x in letters if x not in known and ord(x) > LAST_LATIN]
-    if "<0x00>" in tokens or len(lacking) <= MOST_LACKING * len(letters):
+    if "<0x00>" in tokens or len(lacking) <= MAX_UNCOVERED_SHARE * len(letters):
         return
     bytes_as_letters = sum(0x100 <= ord(x) <= 0x1A6 for x in set("".join(tokens))) > 32
     kind = (
@@ -92,7 +92,7 @@ def _draft(settings: Tokenization, encoding: str, blocks: Iterable[str]) -> Toke
     return tokenizer
 
 
-class Training:
+class TrainingText:
     """The training text of one source or of several, read once into `work`, and its tokenizer."""
 
     def __init__(
@@ -108,20 +108,20 @@ class Training:
         words from `texts`, each of which weighs by its share."""
         self._draft = tokenizer or _draft(config.tokenizer, config.encoding, sample)
         self._spools = [work / f"provisional-{i}" for i in range(len(texts))]
-        self._cutter = Cutter(self._draft, for_training=True)
+        self._encoder = TextEncoder(self._draft, for_training=True)
         self._seen: dict[str, int] = defaultdict(itertools.count().__next__)
         self.sizes: list[Size] = []
         for blocks, spool in zip(texts, self._spools, strict=True):
             with spool.open("wb") as out:
-                for ids in self._cutter(blocks, None if tokenizer else self._numbered):
+                for ids in self._encoder(blocks, None if tokenizer else self._numbered):
                     out.write(ids.data)
-            self.sizes.append(self._cutter.size)
+            self.sizes.append(self._encoder.size)
         self.seen_once: int | None = None
         self._totals = np.zeros(0)
         """How often each provisional id is in the texts."""
         tokens = tokenizer.tokens if tokenizer else self._tokens(config.tokenizer, shares)
         self.tokenizer = dataclasses.replace(
-            self._draft, tokens=tokens, word_list=self._cutter.word_list()
+            self._draft, tokens=tokens, word_list=self._encoder.word_list()
         )
         self._final = None if tokenizer else self.tokenizer.lookup(list(self._seen))
 
@@ -152,11 +152,11 @@ class Training:
                 f"The corpus has over {MAX_DISTINCT:,} distinct words, the limit. "
                 "Use --tokenizer.kind=sentencepiece."
             )
-        words = self._cutter.size.tokens
-        unspaced = self._cutter.is_unspaced and len(self._seen) > words / 4
+        words = self._encoder.size.tokens
+        unspaced = self._encoder.is_unspaced and len(self._seen) > words / 4
         if self._draft.kind == "word" and not self._draft.tokens and unspaced and words > 20:
             raise UserError(
-                f"The text has hardly any spaces: {self._cutter.size.bytes // words} bytes a word. "
+                f"The text has hardly any spaces: {self._encoder.size.bytes // words} bytes a word. "
                 f"{USE_PIECES}"
             )
 

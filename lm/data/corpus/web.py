@@ -38,7 +38,7 @@ class WebFile(NamedTuple):
     is_page: bool
 
 
-class Refused(OSError):
+class NotFound(OSError):
     """The server has no such file, or will not say that it has none."""
 
 
@@ -50,12 +50,12 @@ def _get(url: str, **headers: str) -> requests.Response:
         response = session.get(url, headers=headers, stream=True, timeout=SILENT_SECONDS)
     if not response.ok:
         response.close()
-        kind = Refused if response.status_code in (403, 404) else OSError
+        kind = NotFound if response.status_code in (403, 404) else OSError
         raise kind(f"the server answered {response.status_code} {response.reason}")
     return response
 
 
-def look_at(url: str) -> WebFile:
+def stat_url(url: str) -> WebFile:
     with _get(url) as response:  # Not HEAD, which signed links refuse.
         headers = email.message.Message()
         for key, value in response.headers.items():
@@ -73,7 +73,7 @@ def look_at(url: str) -> WebFile:
 def exists(url: str) -> bool:
     try:
         _get(url).close()
-    except Refused:
+    except NotFound:
         return False
     return True
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lm.data.text.numbers import Names, Rule, apart, pattern
+from lm.data.text.numbers import NumberNames, Substitution, apart, pattern
 from lm.util.errors import UserError
 
 TITLES = {"mr": "mister", "mrs": "missus", "ms": "miss", "dr": "doctor", "messrs": "messieurs"}
@@ -37,7 +37,7 @@ ENGLISH_NUMBER = (
     r"(?:\.(?P<fraction>[0-9]+)|(?P<ordinal>(?i:st|nd|rd|th))\b)?"
     r"(?(sign)(?P<scale> (?i:thousand|[mb]illion)\b)?)"
 )
-LONGEST_NUMBER = 12
+MAX_NUMBER_LENGTH = 12
 """One with more digits is read digit by digit, as is one that starts with 0."""
 YEARS = range(1100, 2100)
 
@@ -75,7 +75,7 @@ class FirstEdition:
         return " ".join(self._said(int(digit)) for digit in digits)
 
     def _whole(self, digits: str, kind: str = "cardinal") -> str:
-        one_by_one = len(digits) > LONGEST_NUMBER or digits.startswith("0")
+        one_by_one = len(digits) > MAX_NUMBER_LENGTH or digits.startswith("0")
         return self._digits(digits) if one_by_one else self._said(int(digits), kind)
 
     def _english(self, match: re.Match[str]) -> str:
@@ -96,7 +96,7 @@ class FirstEdition:
         return _apart(match, words)
 
     @property
-    def rules(self) -> list[Rule]:
+    def rules(self) -> list[Substitution]:
         if self.language != "en":
             return [("[0-9]+", lambda match: _apart(match, self._whole(match[0])))]
         titles = rf"(?:{'|'.join(TITLES)})\b\.?|(?:{'|'.join(ONLY_WITH_A_STOP)})\."
@@ -107,16 +107,16 @@ class FirstEdition:
         ]
 
 
-def _point(names: Names) -> str:
+def _point(names: NumberNames) -> str:
     with suppress(Exception):  # Not every language has a rule for fractions.
         if found := re.fullmatch(rf"{names.said(2)}\s*(\S+?)\s*{names.said(5)}", names.said("2.5")):
             return found[1].replace("・", "点")
     return ""
 
 
-def second_edition(language: str, written: Mapping[str, str]) -> list[Rule]:
+def second_edition(language: str, written: Mapping[str, str]) -> list[Substitution]:
     """`written` has the decimal and group marks, and a template for each sign."""
-    names = Names(language)
+    names = NumberNames(language)
 
     def spelt(match: re.Match[str]) -> str:
         words = names.whole(re.sub(r"\D", "", match["whole"]))

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from lm.data.text.numbers import Names, Rule, apart
+from lm.data.text.numbers import NumberNames, Substitution, apart
 
 TITLES = {"mr": "mister", "mrs": "missus", "ms": "miss", "dr": "doctor", "messrs": "messieurs"}
 ONLY_WITH_A_STOP = {
@@ -56,10 +56,10 @@ ALONE = r"(?<![\w.,:/$£€])"
 
 class English:
     def __init__(self, language: str) -> None:
-        self.names = Names(language if language == "en_IN" else "en")
+        self.names = NumberNames(language if language == "en_IN" else "en")
 
     @property
-    def rules(self) -> list[Rule]:
+    def rules(self) -> list[Substitution]:
         short = "|".join(AFTER_A_NAME)
         titles = rf"(?:{'|'.join(TITLES)})\b\.?|(?:{'|'.join(ONLY_WITH_A_STOP)})\."
         scale = r"(?P<scale> (?i:thousand|[mb]illion|trillion)\b|(?i:k|m|bn)\b)?"
@@ -100,7 +100,7 @@ class English:
         return (
             self._count(digits)
             if 2000 <= int(digits) < 2010
-            else Names("en").said(int(digits), "numbering-year")
+            else NumberNames("en").said(int(digits), "numbering-year")
         )
 
     def _number(self, match: re.Match[str]) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 
 from lm.util.errors import UserError
 
-Rule = tuple[str, str | Callable[[re.Match[str]], str]]
+Substitution = tuple[str, str | Callable[[re.Match[str]], str]]
 """The first two arguments of `re.sub`. Rules have this form so that `words` can follow them."""
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uff66-\uff9f"
 )
 """The letters of Thai, Lao, Burmese, Khmer, Japanese and Chinese, which have no spaces between words."""
-LONGEST_NUMBER = 12
+MAX_NUMBER_LENGTH = 12
 """One with more digits is read digit by digit, as is one that starts with 0."""
 SPACES = " \u00a0\u202f"
 
@@ -60,7 +60,7 @@ def _engine(language: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Names:
+class NumberNames:
     language: str
 
     def said(self, number: int | str, rules: str | None = None) -> str:
@@ -78,7 +78,7 @@ class Names:
         return self.joined(*(self.said(int(digit)) for digit in digits))
 
     def whole(self, digits: str, rules: str | None = None) -> str:
-        one_by_one = len(digits) > LONGEST_NUMBER or not int(digits[0])
+        one_by_one = len(digits) > MAX_NUMBER_LENGTH or not int(digits[0])
         return self.digits(digits) if one_by_one else self.said(int(digits), rules)
 
 
@@ -194,7 +194,7 @@ def check_language(language: str) -> None:
         )
 
 
-class SpokenNames(Names):
+class SpokenNames(NumberNames):
     """`language` is a key of `WORDS`, perhaps with a region."""
 
     @property
@@ -245,7 +245,7 @@ class SpokenNames(Names):
         return unit.format(words) if "{}" in unit else self.joined(words, unit)
 
 
-def rules_for_language(language: str, written: Mapping[str, str]) -> list[Rule]:
+def rules_for_language(language: str, written: Mapping[str, str]) -> list[Substitution]:
     """`written` are the language's `conventions`."""
     code = _code(language)
     names = SpokenNames(language if language.partition("_")[0] == code else code)

@@ -17,15 +17,17 @@ from lm.util.errors import UserError
 
 DEFAULT_SIZE = 8000
 SAMPLE_CHARACTERS = 20_000_000
-LONGEST_SENTENCE = 1000
-SENTENCE = re.compile(rf".{{1,{LONGEST_SENTENCE}}}(?= |$)|.{{1,{LONGEST_SENTENCE}}}", re.MULTILINE)
+MAX_SENTENCE_LENGTH = 1000
+SENTENCE = re.compile(
+    rf".{{1,{MAX_SENTENCE_LENGTH}}}(?= |$)|.{{1,{MAX_SENTENCE_LENGTH}}}", re.MULTILINE
+)
 # SentencePiece writes a space as this character, and would decode a real one as a space.
 SPACE_MARK = "\u2581"
 SPACE_MARK_BYTES = ["<0xE2>", "<0x96>", "<0x81>"]
 RUN_CHARACTERS = 1 << 20
 LINES_FOR_THREADS = 64
 """SentencePiece starts threads for a list, which takes as long as encoding dozens of lines."""
-OUR_UNKNOWN, FORMER_UNKNOWN = "<never:nfc>", "<never>"
+OUR_UNKNOWN, LEGACY_UNKNOWN = "<never:nfc>", "<never>"
 """No text gives such a piece. It also marks a model as one that was trained here, wherever the file
 is taken: on composed text, or formerly on text as it came."""
 NO_PREFIX = b"\x1a\x02\x18\x00"
@@ -34,7 +36,7 @@ NOT_SERVED = (
     "Such tokens cannot be served to sherpa-onnx. Train without tokenizer.model, and rescore the "
     "recogniser's lists, for which any tokenizer will do."
 )
-BYTES_AND_SYMBOLS, MOST_LETTERS = 258, 1000
+BYTES_AND_SYMBOLS, MAX_LETTERS = 258, 1000
 
 
 class Pieces:
@@ -43,7 +45,7 @@ class Pieces:
         self.unknown = str(processor.id_to_piece(processor.unk_id()))
         self._within_line = processor
         """For text that does not begin a line."""
-        if self.unknown in (OUR_UNKNOWN, FORMER_UNKNOWN):
+        if self.unknown in (OUR_UNKNOWN, LEGACY_UNKNOWN):
             self._within_line = sentencepiece.SentencePieceProcessor(model_proto=model + NO_PREFIX)
         # Someone else's model may add a space to each part, or have no bytes to fall back on.
         has_bytes = processor.is_byte(processor.piece_to_id(SPACE_MARK_BYTES[0]))
@@ -60,7 +62,7 @@ class Pieces:
         return [model.id_to_piece(i) for i in ids]
 
     @cached_property
-    def spaces_follow(self) -> bool:
+    def whitespace_as_suffix(self) -> bool:
         """Whether a space is part of the piece before it, and not of the one after."""
         pieces = self.vocabulary()
         return sum(x.endswith(SPACE_MARK) - x.startswith(SPACE_MARK) for x in pieces) > 0
@@ -140,7 +142,7 @@ def sample(blocks: Iterable[str], most: int = SAMPLE_CHARACTERS) -> list[str]:
 def _coverage(counts: Counter[str], size: int) -> float:
     """By default the rarest 0.05% of the text's characters get no piece, such as Z in English. Keep
     an alphabet whole; of a script with thousands of characters, keep the default share."""
-    room = min(MOST_LETTERS, max(0, size - BYTES_AND_SYMBOLS) * 3 // 4)
+    room = min(MAX_LETTERS, max(0, size - BYTES_AND_SYMBOLS) * 3 // 4)
     return max(0.9995, sum(count for _, count in counts.most_common(room)) / counts.total())
 
 

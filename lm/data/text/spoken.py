@@ -13,7 +13,7 @@ from lm.config.settings import Tokenization
 from lm.data.text import numbers
 from lm.data.text.earlier_editions import FirstEdition, second_edition
 from lm.data.text.english import MAY_CHANGE, English
-from lm.data.text.numbers import UNSPACED, Rule, check_language, rules_for_language
+from lm.data.text.numbers import UNSPACED, Substitution, check_language, rules_for_language
 
 EDITION = 3
 SETTINGS = {"split_sentences", "spell_out", "drop_punctuation", "case", "language"}
@@ -68,8 +68,8 @@ class Spoken:
         return {name: x for name, x in asdict(self).items() if self.edition > 1 or name in SETTINGS}
 
     @cached_property
-    def rules(self) -> list[Rule]:
-        rules = list[Rule]()
+    def rules(self) -> list[Substitution]:
+        rules = list[Substitution]()
         is_first = self.edition == 1
         if self.drop_punctuation and not is_first:
             rules.append((NOISE, " "))
@@ -102,7 +102,7 @@ class Spoken:
             text.lower().replace("'", " ").split()
         )
 
-    def _spelling(self) -> list[Rule]:
+    def _spelling(self) -> list[Substitution]:
         if self.edition == 1:
             return FirstEdition(self.language).rules
         if self.language.partition("_")[0] == "en":

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.data.text import pieces
-from lm.data.text.numbers import Rule
+from lm.data.text.numbers import Substitution
 from lm.data.text.spoken import EDITION, Spoken
 from lm.data.text.unknown import SpellingModel, WordFilter, packed, unpacked
 from lm.storage import digest, read_json, write_json
@@ -36,7 +36,7 @@ RARE_CASE = 0.003
 Ids = NDArray[np.integer]
 
 
-def composed(text: str) -> str:
+def nfc(text: str) -> str:
     """Some systems save an accent apart from its letter. It is the same word either way."""
     if text.isascii():
         return text
@@ -76,7 +76,7 @@ class Tokenizer:
     def index(self) -> dict[str, int]:
         """A vocabulary made elsewhere may hold tokens that are not composed."""
         as_listed = {token: i for i, token in enumerate(self.tokens)}
-        return {composed(k): i for k, i in as_listed.items() if not k.isascii()} | as_listed
+        return {nfc(k): i for k, i in as_listed.items() if not k.isascii()} | as_listed
 
     @cached_property
     def _pieces(self) -> pieces.Pieces:
@@ -101,15 +101,15 @@ class Tokenizer:
     @property
     def is_outdated(self) -> bool:
         """Whether an earlier release made it, by rules that no new tokenizer gets."""
-        has_former_pieces = bool(self.piece_model) and self._pieces.unknown == pieces.FORMER_UNKNOWN
+        has_former_pieces = bool(self.piece_model) and self._pieces.unknown == pieces.LEGACY_UNKNOWN
         return has_former_pieces or (bool(self.spoken) and self.spoken.edition < EDITION)
 
     @cached_property
-    def rules(self) -> list[Rule]:
+    def rules(self) -> list[Substitution]:
         return [*((pattern, new) for pattern, new in self.replacements), *self.spoken.rules]
 
     def before_rules(self, text: str) -> str:
-        return composed(text) if self.composes or self.spoken.rules else text
+        return nfc(text) if self.composes or self.spoken.rules else text
 
     def rewrite(self, text: str) -> str:
         if not self.replacements and self.spoken.leaves_alone(text):
@@ -121,9 +121,9 @@ class Tokenizer:
 
     def split(self, text: str) -> list[str]:
         """The text's tokens, known or not. Each newline is one EOS."""
-        return self.cut(self.rewrite(text))
+        return self.tokenize(self.rewrite(text))
 
-    def cut(self, text: str, mid_line: bool = False) -> list[str]:
+    def tokenize(self, text: str, mid_line: bool = False) -> list[str]:
         """`split` for a text that is rewritten already."""
         tokens: list[str] = []
         if self.kind == "word":
@@ -154,9 +154,9 @@ class Tokenizer:
                     yield match.start(2)
 
     @property
-    def spaces_follow(self) -> bool:
+    def whitespace_as_suffix(self) -> bool:
         """Whether a space is part of the token before it, and not of the one after."""
-        return bool(self.piece_model) and self._pieces.spaces_follow
+        return bool(self.piece_model) and self._pieces.whitespace_as_suffix
 
     @cached_property
     def begins_word(self) -> NDArray[np.bool_]:
@@ -164,9 +164,9 @@ class Tokenizer:
         return np.array([x.startswith(pieces.SPACE_MARK) for x in self.tokens])
 
     @cached_property
-    def ends_a_word(self) -> NDArray[np.bool_]:
+    def ends_word(self) -> NDArray[np.bool_]:
         """For each token: whether it is the first to show that the word before it is over."""
-        if self.kind == "word" or self.spaces_follow:
+        if self.kind == "word" or self.whitespace_as_suffix:
             return np.zeros(len(self), bool)
         gap = rf"{EOS}\Z|\s" + rf"|{pieces.SPACE_MARK}|<0x(0[9B-D]|20)>\Z" * bool(self.piece_model)
         return np.array([bool(re.match(gap, x)) for x in self.tokens])
@@ -186,17 +186,17 @@ class Tokenizer:
     def has_seen(self, word: str) -> bool:
         """Whether training saw the word. Without a word list, only one that is a token counts."""
         if self.word_list or self.filters:
-            return self._was_seen(composed(word))
-        return len(tokens := self.cut(word)) == 1 and tokens[0] in self.index
+            return self._was_seen(nfc(word))
+        return len(tokens := self.tokenize(word)) == 1 and tokens[0] in self.index
 
     def unseen_words(self, rewritten: str, ids: Ids) -> int:
         """How many of a line's words training never saw. Without a word list, its unknown tokens."""
         if not (self.word_list or self.filters):
             return int((ids == self.index[UNK]).sum())
-        return sum(not self._was_seen(word) for word in composed(rewritten).split())
+        return sum(not self._was_seen(word) for word in nfc(rewritten).split())
 
     @property
-    def spells_anything(self) -> bool:
+    def has_byte_fallback(self) -> bool:
         """Whether it has a piece for each byte, so that no token is ever unknown."""
         return bool(self.piece_model) and "<0x00>" in self.index
 
@@ -214,7 +214,7 @@ class Tokenizer:
             return "both"
         return "upper" if upper > lower else "lower" if lower else "none"
 
-    def behind_unk(self, tokens: Iterable[str], ids: Ids) -> list[str]:
+    def oov_tokens(self, tokens: Iterable[str], ids: Ids) -> list[str]:
         """Those of `tokens` whose id is that of UNK, a literal one included."""
         return list(compress(tokens, (ids == self.index[UNK]).tobytes()))
 
@@ -222,12 +222,12 @@ class Tokenizer:
     def _spelling_model(self) -> SpellingModel:
         return SpellingModel(self.tokens)
 
-    def spelling_log_probs(self, behind_unk: Sequence[str]) -> NDArray[np.float64]:
+    def spelling_log_probs(self, oov_tokens: Sequence[str]) -> NDArray[np.float64]:
         """Of each token, given that it became UNK. A literal one is a known word, and has 0."""
-        unknown = list(set(behind_unk) - {UNK})
+        unknown = list(set(oov_tokens) - {UNK})
         spelt = self._spelling_model.log_probs(unknown).tolist() if unknown else []
         found = dict(zip(unknown, spelt, strict=True))
-        return np.array([found.get(token, 0.0) for token in behind_unk])
+        return np.array([found.get(token, 0.0) for token in oov_tokens])
 
     def has_its_pieces(self) -> bool:
         if self.kind != "sentencepiece":
@@ -296,17 +296,19 @@ def words_of(line: str) -> Iterator[str]:
     return (match[0] for match in WORD.finditer(line))
 
 
-def _owners(line: str, spaces_follow: bool) -> Numbers:
+def _owners(line: str, whitespace_as_suffix: bool) -> Numbers:
     """The number of the word that owns each character, and one more entry for the line's end. A
-    space goes with the word after it, or with the one before if `spaces_follow` their word."""
+    space goes with the word after it, or with the one before if `whitespace_as_suffix` their word."""
     owners = np.zeros(len(line) + 1, np.int32)
-    edges = (match.start() if spaces_follow else match.end() for match in WORD.finditer(line))
+    edges = (
+        match.start() if whitespace_as_suffix else match.end() for match in WORD.finditer(line)
+    )
     owners[np.fromiter(edges, np.int64)] = 1
     np.cumsum(owners, out=owners)
-    return np.maximum(owners - 1, 0) if spaces_follow else owners
+    return np.maximum(owners - 1, 0) if whitespace_as_suffix else owners
 
 
-def _rewritten(line: str, owners: Numbers, rule: Rule) -> tuple[str, Numbers]:
+def _rewritten(line: str, owners: Numbers, rule: Substitution) -> tuple[str, Numbers]:
     """What replaces a match goes with the match's first word."""
     (pattern, replacement) = rule
     parts = []
@@ -324,7 +326,7 @@ def word_of_each_token(tokenizer: Tokenizer, line: str) -> Numbers:
     spans two words goes with the first."""
     end = sum(1 for _ in WORD.finditer(line))
     text = tokenizer.before_rules(line) + "\n"
-    owners = _owners(text, tokenizer.spaces_follow)
+    owners = _owners(text, tokenizer.whitespace_as_suffix)
     owners[-2:] = end
     for rule in tokenizer.rules:
         text, owners = _rewritten(text, owners, rule)
@@ -372,14 +374,14 @@ def warn_if_unknown(tokenizer: Tokenizer, counts: NDArray[np.int64], what: str) 
 # `tokenizer.replacements`: which of its patterns would give away what they were written to hide.
 
 
-OPENSEQ2SEQS = (("@-@", "-"), ("-", " - "), ("etc .", "etc."), ("n 't", " n't"))
+OPENSEQ2SEQ_REPLACEMENTS = (("@-@", "-"), ("-", " - "), ("etc .", "etc."), ("n 't", " n't"))
 _RANGE = re.compile(r"(?:\\u\w{4}|\\x\w\w|\w)-(?:\\u\w{4}|\\x\w\w|\w)")
 _SYNTAX = re.compile(r"\\[dDwWsSbBAZnrtfv1-9]|\{\d*,?\d*\}|\(\?(P<\w+>|P=\w+|[aiLmsux-]+[:)])")
 
 
 def spells_text(pattern: str) -> bool:
     """Whether it has two letters or digits of its own, as a name has and `[0-9]{3}-\\d+` has not."""
-    if any(pattern == public for public, _ in OPENSEQ2SEQS):
+    if any(pattern == public for public, _ in OPENSEQ2SEQ_REPLACEMENTS):
         return False
     bare = re.sub(r"(?<!\\)\[[^]]+]", lambda within: _RANGE.sub("", within[0]), pattern)
     return sum(map(str.isalnum, _SYNTAX.sub("", bare))) >= 2

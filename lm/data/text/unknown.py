@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 
 ORDER = 5
-MOST_TOKENS = 50_000
+MAX_TOKENS = 50_000
 """It learns from the rarest so many, which are the most like those that are missing."""
 END = 0xFF
 """It ends a token, and pads the context of its first bytes. UTF-8 has no such byte."""
-BYTES_AT_ONCE = 1 << 18
+BYTES_PER_CHUNK = 1 << 18
 Numbers = NDArray[np.int64]
 
 
@@ -30,8 +30,8 @@ def _ngrams(tokens: Sequence[bytes]) -> Iterator[Numbers]:
     """For each byte and each token's end: the `ORDER` bytes that end there, as one number."""
     padding = bytes([END]) * (ORDER - 1)
     text = np.frombuffer(padding + padding.join(tokens) + bytes([END]), np.uint8)
-    for start in range(0, len(text) - len(padding), BYTES_AT_ONCE):
-        some = text[start : start + BYTES_AT_ONCE + len(padding)]
+    for start in range(0, len(text) - len(padding), BYTES_PER_CHUNK):
+        some = text[start : start + BYTES_PER_CHUNK + len(padding)]
         windows = np.lib.stride_tricks.sliding_window_view(some, ORDER)
         is_padding = (windows[:, -2:] == END).all(1)
         yield windows[~is_padding] @ 256 ** np.arange(ORDER, dtype=np.int64)[::-1]
@@ -65,7 +65,7 @@ class _Order:
 
 class SpellingModel:
     def __init__(self, vocabulary: Sequence[str]) -> None:
-        longest = np.concatenate(list(_ngrams(_encoded(vocabulary[-MOST_TOKENS:]))))
+        longest = np.concatenate(list(_ngrams(_encoded(vocabulary[-MAX_TOKENS:]))))
         self._orders = [_Order(longest, length) for length in range(1, ORDER + 1)]
 
     def _of_bytes(self, longest: Numbers) -> NDArray[np.float64]:
@@ -86,7 +86,7 @@ class SpellingModel:
 # It lists nothing. It says whether a given word is in it, and says so wrongly of one in a thousand.
 
 
-BITS_A_WORD, PROBES, SALT_BYTES = 15, 10, 16
+BITS_PER_WORD, PROBES, SALT_BYTES = 15, 10, 16
 LENGTH_BYTES = 8
 
 
@@ -101,7 +101,7 @@ class WordFilter:
     def of(words: Sequence[str]) -> "WordFilter":
         """The salt follows from all of the words, so that exporting twice gives the same scores."""
         salt = hashlib.sha256("\n".join(words).encode()).digest()[:SALT_BYTES]
-        bits = np.zeros(-(-max(BITS_A_WORD * len(words), 1024) // 8) * 8, bool)
+        bits = np.zeros(-(-max(BITS_PER_WORD * len(words), 1024) // 8) * 8, bool)
         empty = WordFilter(salt + bytes(len(bits) // 8))
         for word in words:
             bits[empty._places(word)] = True

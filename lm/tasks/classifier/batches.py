@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm.config import Config
-from lm.data.batches import Batch, Mapped, Microbatch, Pipeline, Sample, Sharding
+from lm.data.batches import Batch, MappedIds, Microbatch, Pipeline, Sample, Sharding
 from lm.data.corpus.store import Examples
 from lm.data.pipeline import (
     SURVEYED_STEPS,
@@ -72,7 +72,7 @@ class BatchSampler:
         return -(-longest // time), time
 
 
-class StepSpec(NamedTuple):
+class TextStepSpec(NamedTuple):
     ends: Any
     """[global batch] where each text's ids end."""
     lengths: Any
@@ -94,7 +94,7 @@ class HostTexts(NamedTuple):
     touched: Tensor
 
 
-class TextPipeline(Pipeline[StepSpec]):
+class TextPipeline(Pipeline[TextStepSpec]):
     def __init__(
         self, config: Config, examples: Examples, vocab_size: int, eos: int, replicas: int
     ) -> None:
@@ -105,24 +105,26 @@ class TextPipeline(Pipeline[StepSpec]):
         self.sharding = Sharding.of(config, replicas)
         self.texts = BatchSampler(examples.ends, self.sharding.global_batch, config)
         self.steps_per_epoch = self.texts.steps_per_epoch
-        self.tokens_a_row = float(self.texts.lengths.mean())
-        self._ids = Mapped(examples.ids)
+        self.tokens_per_row = float(self.texts.lengths.mean())
+        self._ids = MappedIds(examples.ids)
 
-    def step_spec(self, step: int) -> StepSpec:
+    def step_spec(self, step: int) -> TextStepSpec:
         members = self.texts.members(step)
         ends = self.examples.ends[members]
         labels = self.examples.labels[members]
         key, _ = step_draws(self.config, step)
-        return StepSpec(ends, self.texts.lengths[members], labels, *self.texts.windows(step), key)
+        return TextStepSpec(
+            ends, self.texts.lengths[members], labels, *self.texts.windows(step), key
+        )
 
     def shape_at(self, step: int) -> tuple[int, bool]:
         windows, time = self.texts.windows(step)
         return time, windows > 1
 
-    def builder(self, replicas: Sequence[int]) -> Callable[[StepSpec], list[HostTexts]]:
+    def builder(self, replicas: Sequence[int]) -> Callable[[TextStepSpec], list[HostTexts]]:
         sizes = self._buckets
 
-        def build(step_spec: StepSpec) -> list[HostTexts]:
+        def build(step_spec: TextStepSpec) -> list[HostTexts]:
             now = tf.range(step_spec.windows * step_spec.time)[:, None]
             left = step_spec.lengths - now  # [W x T, global batch]
             positions = tf.clip_by_value(step_spec.ends - left, 0, self._ids.size - 1)
@@ -136,9 +138,9 @@ class TextPipeline(Pipeline[StepSpec]):
 
             def of_a_replica(rows: NDArray[np.int64]) -> HostTexts:
                 def own(x: Tensor) -> Tensor:
-                    seated = tf.transpose(tf.gather(x, rows, axis=1), [1, 0, 2])
+                    by_microbatch = tf.transpose(tf.gather(x, rows, axis=1), [1, 0, 2])
                     return tf.reshape(
-                        seated, [len(rows), step_spec.windows, step_spec.time, rows.shape[1]]
+                        by_microbatch, [len(rows), step_spec.windows, step_spec.time, rows.shape[1]]
                     )
 
                 labels = tf.gather(step_spec.labels, rows)
@@ -157,7 +159,7 @@ class TextPipeline(Pipeline[StepSpec]):
         sizes = [len(rows), None if has_several_windows else 1, time, rows.shape[1]]
         left = tf.ensure_shape(batch.tokens_left, sizes)
         real = tf.cast(left > 0, tf.int64)  # Padding reads the first word, to no effect.
-        part = Microbatch(
+        microbatch = Microbatch(
             tf.ensure_shape(batch.ids * real, sizes),
             batch.labels,
             tf.constant(rows),
@@ -166,7 +168,7 @@ class TextPipeline(Pipeline[StepSpec]):
             row_weights=None if weights is None else tf.constant(weights),
         )
         sample = Sample(batch.touched, tf.zeros([0], tf.int64), tf.zeros([0]))
-        return Batch(part, batch.dropout_key, tf.zeros([]), sample)
+        return Batch(microbatch, batch.dropout_key, tf.zeros([]), sample)
 
     @functools.cached_property
     def _buckets(self) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ from lm.data.corpus import reading, splits
 from lm.data.corpus.files import File
 from lm.data.corpus.formats import DELIMITERS, TFRECORD_NAME
 from lm.data.corpus.splits import SPLITS, Splits, natural
-from lm.data.text.tokenizer import Ids, Tokenizer, composed, fold_case
+from lm.data.text.tokenizer import Ids, Tokenizer, fold_case, nfc
 from lm.util.console import note, warn
 from lm.util.errors import UserError
 
@@ -92,7 +92,7 @@ def encode_document(text: str, tokenizer: Tokenizer) -> Ids:
     if tokenizer.kind == "word":
         tokens = [part for word in tokens for part in _known_parts(word, tokenizer)]
     ids = tokenizer.lookup(tokens)
-    return ids if len(ids) else tokenizer.lookup(tokenizer.cut("\n"))
+    return ids if len(ids) else tokenizer.lookup(tokenizer.tokenize("\n"))
 
 
 # Labelled texts as people keep them: rows of a table, or files in a folder for each class.
@@ -101,7 +101,7 @@ def encode_document(text: str, tokenizer: Tokenizer) -> Ids:
 TABLES = {*reading.JSON_LINES, *DELIMITERS, ".parquet"}
 ROW_NUMBERS = re.compile(r"(?i)(_\d+)*|id|idx|index|unnamed: 0|__index_level_0__")
 UNLABELLED_FOLDERS = ("unsup", "unlabeled", "unlabelled")
-MOST_LABEL_CHARACTERS = 500
+MAX_LABEL_CHARACTERS = 500
 FORMS = (
     "Give CSV, TSV, JSON Lines, parquet or TFRecords with a text and a label in each row, or a folder for each "
     "class with a file for each text."
@@ -167,11 +167,11 @@ def _label(value: Any, place: str) -> str | None:
     """A class has one name in every kind of file: 1, 1.0 and "1" are the same."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
-    if isinstance(value, list | dict | bytes) or len(str(value)) > MOST_LABEL_CHARACTERS:
+    if isinstance(value, list | dict | bytes) or len(str(value)) > MAX_LABEL_CHARACTERS:
         raise UserError(
             f"{place}: {repr(value)[:40]} is not one class's name or number. Check --data.label_field."
         )
-    name = composed(reading.text_value(str(value), "label", place)).strip()
+    name = nfc(reading.text_value(str(value), "label", place)).strip()
     name = name.lower() if name.lower() in ("true", "false") else name
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name) or None
 

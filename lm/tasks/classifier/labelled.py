@@ -28,13 +28,13 @@ from lm.util.errors import UserError
 MAX_CLASSES = 100_000
 NO_LABELS = (None, "-1")
 """How data sets hide the labels of a test split."""
-TEXTS_AT_ONCE = 4096
+TEXTS_PER_BATCH = 4096
 
 
 class LabelledText(Reader):
     fields = ("text", "label")
 
-    def choice(self, config: Config) -> sources.Choice:
+    def choice(self, config: Config) -> sources.SplitPatterns:
         return super().choice(config)._replace(assign=examples.assign)
 
     def recipe(self, config: Config) -> list[Any]:
@@ -164,7 +164,7 @@ def _add(name: str, writer: Writer, split: str, found: Iterable[Example], config
             size += Size(len(ids), len(example.text.split()) + 1, len(example.text.encode()) + 1)
 
     each = texts()
-    chunks = iter(lambda: list(itertools.islice(each, TEXTS_AT_ONCE)), [])
+    chunks = iter(lambda: list(itertools.islice(each, TEXTS_PER_BATCH)), [])
     writer.add(split, map(np.concatenate, chunks))
     writer.sizes[split] = size
     if not labels:
@@ -204,7 +204,7 @@ def _build(
         return reading.in_blocks(as_line(each.text) for each in found("train"))
 
     if tokenizer is None:
-        tokenizer = vocabulary.Training([blocks()], [1], blocks(), config, None, work).tokenizer
+        tokenizer = vocabulary.TrainingText([blocks()], [1], blocks(), config, None, work).tokenizer
     writer = Writer(folder, dataclasses.replace(tokenizer, word_list=""), classes)
     for split in SPLITS:
         if split != "test" or split in files:
@@ -217,7 +217,7 @@ def from_input(path: str, config: Config, tokenizer: Tokenizer, classes: Sequenc
     path = os.path.expanduser(path)
     if not os.path.exists(path):
         raise UserError(f"--input {path} is no file or folder. {examples.FORMS}")
-    choice = sources.Choice(assign=examples.assign)
+    choice = sources.SplitPatterns(assign=examples.assign)
     texts = []
     labels = []
     numbers = examples.numbers(classes)

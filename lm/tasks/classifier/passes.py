@@ -29,8 +29,8 @@ from lm.util.tensors import (
     f32,
     jit_remat,
     map_leaves,
-    only,
     scan,
+    subset,
     traced,
 )
 
@@ -40,7 +40,7 @@ from lm.util.tensors import (
 # one window at a time, computing it again, and a text of any length needs the memory of one.
 
 
-class Window(NamedTuple):
+class TextWindow(NamedTuple):
     """Each `[T, B]`, or stacked `[W, T, B]`."""
 
     ids: Tensor
@@ -57,7 +57,7 @@ class TextPass:
         self._pool, self._head = jit_remat(pooling.of_window), compiled(self._head_and_gradients)
 
     def pools(
-        self, params: Params, window: Window, state: State, dropout: Dropout, boundary: Boundary
+        self, params: Params, window: TextWindow, state: State, dropout: Dropout, boundary: Boundary
     ) -> tuple[Pools, State]:
         features, after = self.network.layers(
             params, window.ids, state, dropout, touched_ids=window.touched_ids, boundary=boundary
@@ -68,16 +68,18 @@ class TextPass:
         self,
         head: Params,
         stacked: Pools,
-        part: Microbatch[Tensor],
+        microbatch: Microbatch[Tensor],
         dropout: Dropout,
         weight: Tensor,
     ) -> tuple[Tensor, Params, Pools]:
-        assert part.tokens_left is not None
+        assert microbatch.tokens_left is not None
         with tf.GradientTape() as tape:
             tape.watch((head, stacked))
-            x = pooling.summary(self.spec, pooling.merged(stacked), part.tokens_left[0, 0, :, None])
+            x = pooling.summary(
+                self.spec, pooling.merged(stacked), microbatch.tokens_left[0, 0, :, None]
+            )
             x = dropout.activations(x[None], "output", dropout.rates.output)[0]
-            is_target = tf.one_hot(part.targets, self.spec.classes)
+            is_target = tf.one_hot(microbatch.targets, self.spec.classes)
             losses = -tf.reduce_sum(pooling.log_probs(head, x) * is_target, 1)
         upstream = tf.broadcast_to(weight, losses.shape)
         zero = tf.UnconnectedGradients.ZERO
@@ -86,47 +88,47 @@ class TextPass:
     def __call__(
         self,
         params: Params,
-        part: Microbatch[Tensor],
+        microbatch: Microbatch[Tensor],
         sample: Sample[Tensor] | None,
         state: State,
         dropout: Dropout,
         weight: Tensor,
         sink: GradientSink | None = None,
     ) -> Pass:
-        assert part.tokens_left is not None
-        windows = Window(part.inputs, part.touched_inputs, part.tokens_left)
-        watched, head = only(params, self.below), only(params, [KERNEL, BIAS])
+        assert microbatch.tokens_left is not None
+        windows = TextWindow(microbatch.inputs, microbatch.touched_inputs, microbatch.tokens_left)
+        watched, head = subset(params, self.below), subset(params, [KERNEL, BIAS])
 
-        def taped(window: Window, before: State, boundary: Boundary) -> tuple[Any, Pools]:
+        def taped(window: TextWindow, before: State, boundary: Boundary) -> tuple[Any, Pools]:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(watched)
                 return tape, self.pools(params, window, before, dropout, boundary)[0]
 
-        def forward(before: State, window: Window) -> tuple[State, tuple[Pools, State]]:
+        def forward(before: State, window: TextWindow) -> tuple[State, tuple[Pools, State]]:
             pools, after = self.pools(params, window, before, dropout, no_boundary)
             return map_leaves(_like, after, before), (pools, before)
 
         def backward(
-            totals: Params, saved: tuple[Window, State, Pools]
+            totals: Params, saved: tuple[TextWindow, State, Pools]
         ) -> tuple[Params, tuple[()]]:
             tape, pools = taped(*saved[:2], no_boundary)
             more = tape.gradient(pools, watched, map_leaves(_like, saved[2], pools))
             return map_leaves(lambda a, b: _like(a + b, a), totals, more), ()
 
-        if part.inputs.shape[0] == 1:
+        if microbatch.inputs.shape[0] == 1:
             boundary = sink.boundary if sink else no_boundary
             tape, pools = taped(map_leaves(lambda x: x[0], windows), state, boundary)
             stacked = map_leaves(lambda x: x[None], pools)
-            losses, d_head, d_pools = self._head(head, stacked, part, dropout, weight)
+            losses, d_head, d_pools = self._head(head, stacked, microbatch, dropout, weight)
             below = tape.gradient(pools, watched, map_leaves(lambda x: x[0], d_pools))
         else:
             types = map_leaves(lambda _: tf.float32, (Pools(*windows[:1] * 3), state))
             _, (stacked, states) = scan(forward, state, windows, types)
-            losses, d_head, d_pools = self._head(head, stacked, part, dropout, weight)
+            losses, d_head, d_pools = self._head(head, stacked, microbatch, dropout, weight)
             zeros = map_leaves(tf.zeros_like, watched)
             below = scan(backward, zeros, (windows, states, d_pools), ())[0] if watched else {}
         # The next step's texts are others, so it gets the state that this one was given.
-        return Pass(losses, only(Params(below | d_head), self.trained), state)
+        return Pass(losses, subset(Params(below | d_head), self.trained), state)
 
 
 def _like(x: Tensor, other: Tensor) -> Tensor:
@@ -138,11 +140,11 @@ def _like(x: Tensor, other: Tensor) -> Tensor:
 
 
 WINDOW = 16
-MOST_PADDED_TOKENS = 1 << 18
+MAX_PADDED_TOKENS = 1 << 18
 """In a group, unless one text has more."""
 
 
-class Group(NamedTuple):
+class TextBatch(NamedTuple):
     texts: NDArray[np.int64]
     """The numbers of some of like length."""
     rows: int
@@ -178,19 +180,19 @@ class TextReader:
         """`left` is of the first window."""
         return pooling.log_probs(head, pooling.summary(self.spec, pools, f32(left[0, :, None])))
 
-    def _groups(self, texts: Sequence[Ids]) -> Iterator[Group]:
+    def _batches(self, texts: Sequence[Ids]) -> Iterator[TextBatch]:
         """Each number of rows is compiled, so it is a power of two."""
         order = np.argsort(list(map(len, texts)), kind="stable")
         rows = min(self.config.eval_batch_size_per_gpu, 1 << (len(texts) - 1).bit_length())
         while len(order):
-            while rows > 1 and rows * len(texts[order[:rows][-1]]) > MOST_PADDED_TOKENS:
+            while rows > 1 and rows * len(texts[order[:rows][-1]]) > MAX_PADDED_TOKENS:
                 rows //= 2
-            yield Group(order[:rows], rows)
+            yield TextBatch(order[:rows], rows)
             order = order[rows:]
 
     def _empty(self, rows: int) -> tuple[Pools, State]:
         zeros = tf.zeros([rows, self.spec.width])
-        return Pools(zeros, zeros, zeros + pooling.BELOW_ALL), zero_state(self.spec, rows)
+        return Pools(zeros, zeros, zeros + pooling.NEGATIVE_INFINITY), zero_state(self.spec, rows)
 
     @exact_float32()
     def log_probs(
@@ -198,20 +200,20 @@ class TextReader:
     ) -> Floats:
         """`[texts, classes]`. `observe` is told the size of each group that is queued."""
 
-        def arrays_of(group: Group) -> tuple[NDArray[Any], NDArray[Any]]:
-            filled = [framed(texts[i], self.eos) for i in np.resize(*group).tolist()]
+        def arrays_of(batch: TextBatch) -> tuple[NDArray[Any], NDArray[Any]]:
+            filled = [framed(texts[i], self.eos) for i in np.resize(*batch).tolist()]
             return in_windows(filled, -(-max(map(len, filled)) // WINDOW), WINDOW)
 
-        head = only(params, [KERNEL, BIAS])
+        head = subset(params, [KERNEL, BIAS])
         empty = cache(self._empty)
         queued = []
-        for group, tensors in feed_arrays(self._groups(texts), arrays_of):
+        for batch, tensors in feed_arrays(self._batches(texts), arrays_of):
             ids, left = map(tf.unstack, tensors)
-            pools, state = empty(group.rows)
+            pools, state = empty(batch.rows)
             for window in zip(ids, left, strict=True):
                 pools, state = self._window(params, *window, pools, state)
-            queued.append((group.texts, self._head(head, pools, left[0])))
-            observe(len(group.texts))
+            queued.append((batch.texts, self._head(head, pools, left[0])))
+            observe(len(batch.texts))
         result = np.empty((len(texts), self.spec.classes), np.float32)
         for some, log_probs in queued:
             result[some] = log_probs.numpy()[: len(some)]
@@ -229,7 +231,7 @@ def accuracy(
 
     def observe(count: int) -> None:
         nonlocal done
-        replicas.watchdog.beat()
+        replicas.watchdog.heartbeat()
         show(done := done + count * replicas.processes)
 
     def share(index: int) -> NDArray[np.float64]:

@@ -19,7 +19,7 @@ from lm.util.framework import tf
 from lm.util.tensors import Activations, Params, Tensor, Vectors, f32
 
 KERNEL, BIAS = "classifier/kernel", "classifier/bias"
-BELOW_ALL = -1e9
+NEGATIVE_INFINITY = -1e9
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def of_window(features: Activations, tokens_left: Tensor) -> Pools:
     return Pools(
         tf.reduce_sum(tf.where(tf.equal(left, 1), x, 0.0), 0),
         tf.reduce_sum(tf.where(left > 0, x, 0.0), 0),
-        tf.reduce_max(tf.where(left > 0, x, BELOW_ALL), 0),
+        tf.reduce_max(tf.where(left > 0, x, NEGATIVE_INFINITY), 0),
     )
 
 

@@ -21,12 +21,12 @@ from lm.tasks import Task, choice
 from lm.tasks.classifier.batches import TextPipeline
 from lm.tasks.classifier.passes import TextPass, TextReader, accuracy
 from lm.tasks.classifier.pooling import BIAS, KERNEL, ClassifierSpec, classifier_spec
-from lm.tasks.transfer import check_shapes, ids_before, warn_of_unshaped_changes
+from lm.tasks.transfer import check_shapes, ids_before, warn_of_changed_maths
 from lm.util.console import say
 from lm.util.framework import tf
 from lm.util.tensors import Params
 
-SHOWN_TOKENS, MOST_CLASSES, MISTAKES = 240, 30, 20
+SHOWN_TOKENS, SHOWN_CLASSES, MISTAKES = 240, 30, 20
 """In the report."""
 
 
@@ -56,7 +56,7 @@ class ClassifierTask(Task):
         config = self.config
         corpus = self.corpus
         spec = self.spec
-        warn_of_unshaped_changes(source.config, config)
+        warn_of_changed_maths(source.config, config)
         # This run's own choice of a checkpoint is about its own checkpoints.
         setting = source.config.restore_best_checkpoint
         old = choice.for_use(source, source.config, setting, self.replicas).weights
@@ -105,7 +105,7 @@ class ClassifierTask(Task):
     def report_page(self, params: Params) -> Page:
         with tf.device(self.replicas.devices[0]):
             log_probs = self._reader.log_probs(
-                params, self._valid.texts(), lambda _: self.replicas.watchdog.beat()
+                params, self._valid.texts(), lambda _: self.replicas.watchdog.heartbeat()
             )
         predictions = log_probs.argmax(1)
         probs = np.exp(log_probs.max(1))
@@ -131,7 +131,7 @@ def _confusion(
 ) -> list[tuple[str, list[int]]]:
     """Past the commonest classes, the others share a row and a column."""
     counts = np.bincount(labels, minlength=len(classes))
-    shown = np.sort(np.argsort(-counts, kind="stable")[:MOST_CLASSES])
+    shown = np.sort(np.argsort(-counts, kind="stable")[:SHOWN_CLASSES])
     names = [classes[i] for i in shown] + ["(others)"] * (len(shown) < len(classes))
     places = np.full(len(classes), len(shown))
     places[shown] = np.arange(len(shown))

@@ -13,10 +13,10 @@ from backports import zstd
 
 import lm
 from lm import UserError, resolve
-from lm.data.corpus import cutting, given
-from lm.data.corpus.cutting import Cutter
+from lm.data.corpus import given
+from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.prepare import prepare
-from lm.data.text.tokenizer import Tokenizer, composed
+from lm.data.text.tokenizer import Tokenizer, nfc
 from lm.util.framework import tf
 from tests import support
 
@@ -115,7 +115,7 @@ def words():
 )
 def test_what_is_endless_or_no_text_is_refused_with_the_cause(texts, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(given, "STALE_TEXTS", 1000)
-    monkeypatch.setattr(given, "MOST_TEXTS", 5000)
+    monkeypatch.setattr(given, "MAX_TEXTS", 5000)
     config = support.config(logdir=tmp_path / "run", processed_data_folder=tmp_path / "ids")
     with pytest.raises(UserError, match=cause):
         lm.train(config, train=texts())
@@ -163,15 +163,15 @@ def test_zstandard_files_and_archives(text_folder, tmp_path):
 
 
 def test_words_are_cut_in_threads_as_the_tokenizer_cuts_them(monkeypatch):
-    monkeypatch.setattr(cutting, "BYTES_AT_ONCE", 3000)
+    monkeypatch.setattr("lm.data.corpus.encoder.BYTES_PER_CHUNK", 3000)
     letters = [chr(i) for i in range(1, 0x3100)] + ["\ufeff", chr(sys.maxunicode)]
     assert sum(map(str.isspace, letters)) == sum(chr(i).isspace() for i in range(sys.maxunicode))
     blocks = ["a".join(letters[i : i + 50]) + "\n" for i in range(0, len(letters), 50)]
     blocks += [" \u2003", "\n", " a  b ", "c\u00a0\n"]
     expected = [token for block in blocks for token in Tokenizer("word").split(block)]
-    cutter = Cutter(Tokenizer("word", sorted(set(expected))))
-    assert [cutter.tokenizer.tokens[i] for ids in cutter(blocks) for i in ids] == expected
-    assert (cutter.size.tokens, cutter.size.bytes) == (
+    encoder = TextEncoder(Tokenizer("word", sorted(set(expected))))
+    assert [encoder.tokenizer.tokens[i] for ids in encoder(blocks) for i in ids] == expected
+    assert (encoder.size.tokens, encoder.size.bytes) == (
         len(expected),
-        len(composed("".join(blocks)).encode()),
+        len(nfc("".join(blocks)).encode()),
     )

@@ -65,7 +65,7 @@ def test_short_lines_and_a_few_long_ones_recur_in_an_honest_split(tmp_path):
 
 
 def test_a_large_given_split_is_sampled(tmp_path, monkeypatch):
-    monkeypatch.setattr(holdout, "MOST_COMPARED_BYTES", 4000)
+    monkeypatch.setattr(holdout, "MAX_COMPARED_BYTES", 4000)
     write(tmp_path, train=lines(2000), **{f"valid-{i:02}": lines(10, i + 1) for i in range(32)})
     write(tmp_path, **{f"valid-{i}": lines(2000)[10 * i : 10 * i + 10] for i in range(32, 64)})
     with pytest.raises(lm.UserError, match="50% of the valid split"):

@@ -56,7 +56,7 @@ def test_only_what_was_said_is_read_and_each_record_stays_apart(name, prepare):
 
 @pytest.mark.parametrize("kind", ["char", "sentencepiece"])
 def test_no_sentence_goes_on_into_the_next_file(kind, prepare, monkeypatch):
-    monkeypatch.setattr("lm.cli.outputs.IDS_AT_ONCE", 25)
+    monkeypatch.setattr("lm.cli.outputs.IDS_PER_CHUNK", 25)
     files = {"a.txt": "The tide\nis out. We can walk across", "b.txt": "bring a lamp."}
     assert prepare(files, f"--tokenizer.kind={kind}") == SAID
 
@@ -190,7 +190,7 @@ def test_the_side_files_of_tensorflow_datasets_are_not_text(tmp_path):
     sides = ["dataset_info.json", "features.json", "label.labels.txt", "text.text.subwords"]
     write(tmp_path, dict.fromkeys([records[0], *(f"x/1.0.0/{x}" for x in sides)], "{\n}\n"))
     with pytest.raises(UserError, match="no valid split"):
-        sources.find(str(tmp_path), sources.Choice())
+        sources.find(str(tmp_path), sources.SplitPatterns())
     write(tmp_path, {records[1]: ""})
-    found = sources.find(str(tmp_path), sources.Choice(valid="*-test.*")).files
+    found = sources.find(str(tmp_path), sources.SplitPatterns(valid="*-test.*")).files
     assert [file.name for group in found.values() for file in group] == records

@@ -76,7 +76,7 @@ def test_a_prompts_last_space_ends_its_word(corpus, prompt):
     assert model.generate("Ali ", max_tokens=3).startswith(("Ali ", "Ali\n"))
     probs, tokenizer = model.next_token_probs(prompt), corpus.tokenizer
     assert probs.sum() == pytest.approx(1, abs=1e-5)
-    if tokenizer.begins_word.any() and not tokenizer.spaces_follow:
+    if tokenizer.begins_word.any() and not tokenizer.whitespace_as_suffix:
         assert (probs[~tokenizer.begins_word].sum() == 0) == prompt.endswith(" ")
 
 
@@ -126,7 +126,7 @@ def test_new_pieces_compose_accents_and_others_keep_their_ids(tmp_path):
     assert figures[0]["bits_per_byte"] == figures[1]["bits_per_byte"]
     assert len({next(results(corpora[0], x)).scores["bits_per_byte"] for x in (line, apart)}) == 1
     assert file_text("", [apart], corpora[0].tokenizer).size.bytes == len(line.encode())
-    former = {"normalization_rule_name": "identity", "unk_piece": pieces.FORMER_UNKNOWN}
+    former = {"normalization_rule_name": "identity", "unk_piece": pieces.LEGACY_UNKNOWN}
     for options in (former, {"normalization_rule_name": "identity"}):
         tokenizer = corpus_of(text, tmp_path, options).tokenizer
         own = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.piece_model)

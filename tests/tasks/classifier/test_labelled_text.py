@@ -56,7 +56,7 @@ def test_imdbs_layout_in_a_folder_and_in_its_archive(tmp_path, monkeypatch, caps
     write_folders(root / "test", ROWS[:4])
     for name in ("README", "imdb.vocab", "train/urls_pos.txt", "train/1/.DS_Store"):
         (root / name).write_text("stray")
-    monkeypatch.setattr(sources, "MOST_PACKED_FILES", 10)
+    monkeypatch.setattr(sources, "MAX_PACKED_FILES", 10)
     for place in (root, shutil.make_archive(tmp_path / "all", "gztar", tmp_path, "aclImdb")):
         corpus = prepared(place)
         assert content(corpus, "train", "valid") == EXPECTED

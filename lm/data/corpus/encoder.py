@@ -9,23 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data.corpus.store import Size
-from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, composed
+from lm.data.text.tokenizer import EOS, UNK, Ids, Tokenizer, nfc
 
-LONGEST_WORD, MOST_WORDS = 40, 2_000_000
-UNSPACED_BYTES_A_WORD = 40
-BYTES_AT_ONCE, THREADS = 1 << 24, 2
+MAX_WORD_LENGTH, MAX_WORDS = 40, 2_000_000
+UNSPACED_BYTES_PER_WORD = 40
+BYTES_PER_CHUNK, THREADS = 1 << 24, 2
 """Python sees only the distinct words of so much text, and the more text, the smaller their share."""
 
 
-class Cut(NamedTuple):
+class TokenBlock(NamedTuple):
     tokens: list[str]
     order: Ids | None
     """The text as indices into `tokens`, if those are only the distinct ones."""
     size: Size
 
 
-def _in_words(texts: list[bytes], size: int) -> Cut:
-    """As `Tokenizer.cut` does it, but without the GIL."""
+def _in_words(texts: list[bytes], size: int) -> TokenBlock:
+    """As `Tokenizer.tokenize` does it, but without the GIL."""
     import pyarrow
     from pyarrow import compute
 
@@ -34,10 +34,10 @@ def _in_words(texts: list[bytes], size: int) -> Cut:
     lists = compute.utf8_split_whitespace(trimmed.filter(compute.not_equal(trimmed, "")))
     words = lists.flatten().dictionary_encode()
     order = words.indices.to_numpy()
-    return Cut(words.dictionary.to_pylist(), order, Size(len(order), len(order), size))
+    return TokenBlock(words.dictionary.to_pylist(), order, Size(len(order), len(order), size))
 
 
-class Cutter:
+class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, for_training: bool = False) -> None:
         """Of training text it lists the whole words, and of other text what became <unk>."""
         self.tokenizer, self.size = tokenizer, Size()
@@ -51,15 +51,15 @@ class Cutter:
     ) -> Iterator[Ids]:
         """`blocks` are one text's, in order. `number` gives ids other than the tokenizer's."""
         self.size = Size()
-        cut = self._by_words if self.tokenizer.kind == "word" else self._by_parts_of_words
-        for tokens, order, size in cut(self._rewritten(blocks)):
+        tokenize = self._by_words if self.tokenizer.kind == "word" else self._by_parts_of_words
+        for tokens, order, size in tokenize(self._rewritten(blocks)):
             self.size += size
             ids = (number or self.tokenizer.lookup)(tokens)
             ids = ids if order is None else ids[order]
             if self._notes_unknown:
                 places = np.flatnonzero(ids == self.tokenizer.index[UNK])
                 found = [tokens[i] for i in (places if order is None else order[places]).tolist()]
-                self.size = replace(self.size, behind_unk=(*self.size.behind_unk, *found))
+                self.size = replace(self.size, oov_tokens=(*self.size.oov_tokens, *found))
             yield ids
 
     def _rewritten(self, blocks: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
@@ -71,27 +71,27 @@ class Cutter:
                 text = f" {text}"  # The rules took the block's start for a line's.
             # In spoken form the model is not asked for what the rules have dropped.
             is_only_composed = self.tokenizer.composes and not self.tokenizer.replacements
-            counted = text if self.tokenizer.spoken or is_only_composed else composed(block)
+            counted = text if self.tokenizer.spoken or is_only_composed else nfc(block)
             yield text, counted, mid_line
             mid_line = not block.endswith("\n")
 
-    def _by_parts_of_words(self, blocks: Iterable[tuple[str, str, bool]]) -> Iterator[Cut]:
+    def _by_parts_of_words(self, blocks: Iterable[tuple[str, str, bool]]) -> Iterator[TokenBlock]:
         for text, counted, mid_line in blocks:
-            tokens = self.tokenizer.cut(text, mid_line)
-            if self._lists_words and len(self._words) < MOST_WORDS:
-                self._words.update(composed(text).split())
+            tokens = self.tokenizer.tokenize(text, mid_line)
+            if self._lists_words and len(self._words) < MAX_WORDS:
+                self._words.update(nfc(text).split())
             words = len(counted.split()) + counted.count("\n")
-            yield Cut(tokens, None, Size(len(tokens), words, len(counted.encode())))
+            yield TokenBlock(tokens, None, Size(len(tokens), words, len(counted.encode())))
 
-    def _by_words(self, blocks: Iterable[tuple[str, str, bool]]) -> Iterator[Cut]:
-        ahead: deque[Future[Cut]] = deque()
+    def _by_words(self, blocks: Iterable[tuple[str, str, bool]]) -> Iterator[TokenBlock]:
+        ahead: deque[Future[TokenBlock]] = deque()
         texts = []
         size = 0
         with ThreadPoolExecutor(THREADS) as pool:
             for text, counted, _ in blocks:
                 texts.append(text.encode())
                 size += len(texts[-1] if counted is text else counted.encode())
-                if size >= BYTES_AT_ONCE:
+                if size >= BYTES_PER_CHUNK:
                     ahead.append(pool.submit(_in_words, texts, size))
                     texts = []
                     size = 0
@@ -102,10 +102,10 @@ class Cutter:
 
     @property
     def is_unspaced(self) -> bool:
-        return self.size.bytes > UNSPACED_BYTES_A_WORD * self.size.words
+        return self.size.bytes > UNSPACED_BYTES_PER_WORD * self.size.words
 
     def word_list(self) -> str:
         """Text without spaces has no words to list."""
         if self.is_unspaced:
             return ""
-        return "".join(f"{word}\n" for word in sorted(self._words) if len(word) <= LONGEST_WORD)
+        return "".join(f"{word}\n" for word in sorted(self._words) if len(word) <= MAX_WORD_LENGTH)
