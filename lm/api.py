@@ -77,6 +77,5 @@ def load(
     changes = {"logdir": run, "device": device, "use_int8": int8}
     if best is not None:
         changes["restore_best_checkpoint"] = str(best)
-    return cast(
-        LanguageModel | Classifier, resolve.opened(None, changes, "infer", trust_code).loaded()
-    )
+    model = resolve.opened(None, changes, "infer", trust_code)
+    return cast(LanguageModel | Classifier, model.loaded())

@@ -1,6 +1,6 @@
 """`auto`: a recipe that follows from the text, the budget and the devices.
 
-All turns on two numbers: the tokens that training will read, and the epochs that those make. The first
+All depends on two numbers: the tokens that training will read, and the epochs that those make. The first
 sizes the model and its batch. The second sets the dropout, and holds down the vocabulary.
 
 The constants were fitted with `benchmarks.sweep` on two CPU cores, on up to 30 MB and for up to two
@@ -69,9 +69,8 @@ def speed_of(hardware: Hardware) -> NominalSpeed:
     if capability := hardware.compute_capability:
         dtype = "mixed" if capability >= (7, 0) else "float32"
         flops = {7: 3e13, 8: 7e13, 9: 2e14, 12: 1e14}.get(capability[0], 4e12)
-        return NominalSpeed(
-            dtype, flops * replicas, 5e-7 / replicas, devices.MIN_GPU_ROWS * replicas
-        )
+        min_rows = devices.MIN_GPU_ROWS * replicas
+        return NominalSpeed(dtype, flops * replicas, 5e-7 / replicas, min_rows)
     scale = (hardware.cores / 2) ** 0.6
     if has_fast_bfloat16():
         return NominalSpeed("mixed_bfloat16", 4.3e11 * scale, 4e-6 / scale, replicas)
@@ -183,9 +182,8 @@ class Recipe:
         self.hardware = devices.survey(config)
         self.speed = speed_of(self.hardware)
         self.has_budget = any(getattr(config, name) for name in LENGTHS)
-        self.has_own_batch = not config.global_batch_size and bool(
-            {"batch_size_per_gpu", "iter_size", "global_batch_size"} & self.given.keys()
-        )
+        batch = {"batch_size_per_gpu", "iter_size", "global_batch_size"} & self.given.keys()
+        self.has_own_batch = bool(batch) and not config.global_batch_size
         self._pieces = Settings()
 
     def _not_given(self, settings: Settings) -> Settings:
@@ -225,14 +223,11 @@ class Recipe:
                 tokens_read = config.max_steps * math.prod(self._batch(tokens_read, tokens))
             limits.append(tokens_read)
         if config.train_minutes:
-            seconds_per_token = (
-                6 * parameter_counts(model, vocabulary)[1] / speed.flops + speed.overhead
-            )
+            _, multiplied = parameter_counts(model, vocabulary)
+            seconds_per_token = 6 * multiplied / speed.flops + speed.overhead
             limits.append(0.9 * 60 * config.train_minutes / seconds_per_token)
         budget_tokens = max(1, min(limits))
-        tokens_read = (
-            min(budget_tokens, MAX_EPOCHS * tokens) if self._only_minutes else budget_tokens
-        )
+        tokens_read = min(budget_tokens, MAX_EPOCHS * tokens if self._only_minutes else math.inf)
         return RunSize(model, *self._batch(tokens_read, tokens), tokens_read, budget_tokens)
 
     @property
@@ -342,13 +337,10 @@ class Recipe:
         valid = min(corpus.sizes["valid"].tokens, config.data.max_valid_tokens or math.inf)
         chosen = run_size.model | {"bptt": run_size.window, "dtype": self.speed.dtype}
         if not self.has_own_batch:
-            chosen |= {
-                "global_batch_size": run_size.rows,
-                "batch_size_per_gpu": min(run_size.rows, 128),
-            }
-        chosen |= self._regularisation(run_size, tokens, vocabulary) | self._update(
-            run_size, tokens
-        )
+            chosen["global_batch_size"] = run_size.rows
+            chosen["batch_size_per_gpu"] = min(run_size.rows, 128)
+        chosen |= self._regularisation(run_size, tokens, vocabulary)
+        chosen |= self._update(run_size, tokens)
         chosen |= self._length(run_size, tokens, valid * (1 + weights / multiplied / 2) / 2)
         chosen = self._not_given(chosen) | self._pieces | {"derive": False}
         if not self.has_budget:
@@ -372,7 +364,9 @@ class Recipe:
             budget = f"none, so until validation stops gaining; sized for {budget}"
         elif run_size.tokens_read < run_size.budget_tokens:
             budget += "; it ends early, as more would gain nothing on so little text"
-        why_so_many = ", which grows with the text and shrinks with the epochs" * bool(self._pieces)
+        why_so_many = (
+            ", which grows with the text and shrinks with the epochs" if self._pieces else ""
+        )
         why_so_wide = "sized by the tokens to read"
         why_this_rate = "by the width and the steps"
         if config.load_model:
@@ -389,6 +383,5 @@ class Recipe:
             "Rate": f"{config.optimizer.learning_rate:g}, {why_this_rate}",
         }
         rows = (f"  {name + ':':<10}{text}" for name, text in lines.items())
-        return "\n".join(
-            ["The recipe (any flag wins over it, and --print_config shows it all):", *rows]
-        )
+        title = "The recipe (any flag wins over it, and --print_config shows it all):"
+        return "\n".join([title, *rows])

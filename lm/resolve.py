@@ -163,10 +163,8 @@ def _prepared(
     config: Config, tokenizer: Tokenizer | None, run: RunFolder | None, sizing: Sizing | None
 ) -> Corpus:
     reader = reader_for(config)
-    if (
-        os2s_processed.is_openseq2seq(config.processed_data_folder)
-        and reader.fields == os2s_processed.FIELDS
-    ):
+    is_theirs = os2s_processed.is_openseq2seq(config.processed_data_folder)
+    if is_theirs and reader.fields == os2s_processed.FIELDS:
         return os2s_processed.converted(Path(str(config.processed_data_folder)))
     from lm.data.corpus.prepare import prepare, stored_as
 
@@ -204,9 +202,7 @@ def _of_given_texts(
         if config.names_text:
             note("The run goes on with the text that lm.train was given, and reads no files.")
         # The folder may have been moved, and be named anew.
-        homes = [
-            Path(x) for x in (run.config.processed_data_folder, config.processed_data_folder) if x
-        ]
+        homes = [Path(x) for each in (run.config, config) if (x := each.processed_data_folder)]
         found = (Corpus.if_intact(x) for home in homes for x in (home, home / homes[0].name))
         if not (whole := next(filter(None, found), None)):
             raise UserError(
@@ -232,8 +228,8 @@ def _with_the_tokenizer_of(
     replacements = (*replacements, *(x for x in kept.replacements if x not in replacements))
     settings = kept.model_copy(update={"replacements": replacements})
     wanted = config.tokenizer.model_dump(exclude_defaults=True, exclude={"replacements"})
-    if idle := [f"tokenizer.{k}" for k, v in wanted.items() if v != getattr(kept, k)]:
-        note(f"{', '.join(idle)}: no effect without keep_tokenizer=false.")
+    if unused := [f"tokenizer.{k}" for k, v in wanted.items() if v != getattr(kept, k)]:
+        note(f"{', '.join(unused)}: no effect without keep_tokenizer=false.")
     tokenizer = dataclasses.replace(source.tokenizer, word_filter=None, inherited_filters=())
     if replacements != kept.replacements:
         tokenizer = dataclasses.replace(tokenizer, replacements=replacements)

@@ -106,7 +106,7 @@ def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def checksum_matches(content: dict[str, Any]) -> bool:
-    """What was stored without a seal is taken on trust."""
+    """The checksum is under the key `seal`. What was stored without one is taken on trust."""
     rest = {key: value for key, value in content.items() if key != "seal"}
     return content.get("seal") in (None, digest(rest))
 

@@ -106,16 +106,17 @@ def parse(argv: Sequence[str]) -> tuple[Flags, dict[str, str]]:
     pairs: dict[str, str] = {}
     for key, value in pairs_of(argv):
         if key in pairs:
-            several = " For several corpora, use --data.mix." * (key in ("data_root", "data.train"))
+            several = (
+                " For several corpora, use --data.mix."
+                if key in ("data_root", "data.train")
+                else ""
+            )
             raise UserError(f"--{key} is given twice. Give it once.{several}")
         pairs[key] = value
     changes = {key: value for key, value in pairs.items() if key not in FLAGS}
     for key in changes:
-        if (
-            key not in FIELDS
-            and not may_belong_to_a_part(key)
-            and key.partition("/")[0] not in TOP_LEVEL
-        ):
+        is_ours = key in FIELDS or may_belong_to_a_part(key)
+        if not is_ours and key.partition("/")[0] not in TOP_LEVEL:
             raise UserError(unknown_key(key, also=FLAGS))
     try:
         return Flags.model_validate({k: v for k, v in pairs.items() if k not in changes}), changes

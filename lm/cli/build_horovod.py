@@ -98,9 +98,8 @@ def toolkit(gpu: str) -> tuple[str, str] | None:
     home = os.environ.get("HOROVOD_CUDA_HOME") or (shutil.which("nvcc") and cuda_home())
     if not home or not (nvcc := shutil.which("nvcc", path=f"{home}/bin")):
         return None
-    release = re.findall(
-        r"V(\d+\.[\d.]+)", subprocess.check_output([nvcc, "--version"], text=True)
-    )[0]
+    version = subprocess.check_output([nvcc, "--version"], text=True)
+    release = re.findall(r"V(\d+\.[\d.]+)", version)[0]
     if release.startswith(f"{CUDA}."):
         return home, release
     problem = (
@@ -127,9 +126,8 @@ def pip(*arguments: str | Path, log: Path, env: dict[str, str] | None = None) ->
     with log.open("w") as out:
         failed = subprocess.run(command, stdout=out, stderr=out, env=env).returncode
     if failed:
-        errors = re.findall(
-            r"(?m)^.*(?:error:|ERROR|CMake Error).*$", log.read_text(errors="replace")
-        )
+        output = log.read_text(errors="replace")
+        errors = re.findall(r"(?m)^.*(?:error:|ERROR|CMake Error).*$", output)
         raise UserError("\n".join([f"`pip {arguments[0]}` failed; see {log}.", *errors[:10]]))
 
 
@@ -195,7 +193,7 @@ def build_wheel(cache: Path, gpu: str) -> Path:
         check_tools()
         folder.mkdir(parents=True, exist_ok=True)
         log = folder / "build.log"
-        parts = ["Gloo", *["MPI"] * bool(mpi), *["NCCL"] * bool(nccl)]
+        parts = ["Gloo", *(["MPI"] if mpi else []), *(["NCCL"] if nccl else [])]
         say(f"Building Horovod {VERSION} with {', '.join(parts)}. This takes minutes; log: {log}")
         pip("install", *BUILD_REQUIREMENTS, log=log)
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
@@ -203,17 +201,8 @@ def build_wheel(cache: Path, gpu: str) -> Path:
             source = fetch(work, log)
             adapt(source)
             env = build_environment(work, bool(mpi), nccl, cuda)
-            pip(
-                "wheel",
-                "-v",
-                "--no-deps",
-                "--no-build-isolation",
-                "-w",
-                work,
-                source,
-                log=log,
-                env=env,
-            )
+            options = ["-v", "--no-deps", "--no-build-isolation", "-w", str(work)]
+            pip("wheel", *options, source, log=log, env=env)
             wheel = next(work.glob("*.whl"))
             wheel.rename(folder / wheel.name)
     return next(folder.glob("*.whl"))

@@ -29,9 +29,8 @@ def write_text(folder: Path, words: int, repeats: int = 15) -> None:
     random = np.random.default_rng(0)
     probs = 1 / np.arange(10, words + 10)
     ids = np.append(np.arange(words), random.choice(words, repeats * words, p=probs / probs.sum()))
-    lines = [
-        " ".join(map(str, line)) for line in np.array_split(random.permutation(ids), words // 4)
-    ]
+    rows = np.array_split(random.permutation(ids), words // 4)
+    lines = [" ".join(map(str, row)) for row in rows]
     valid = [" ".join(reversed(line.split())) for line in lines[:10]]
     for split, part in [("train", lines), ("valid", valid)]:
         (folder / f"{split}.txt").write_text("\n".join(part))

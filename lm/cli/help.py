@@ -84,13 +84,15 @@ def help_text(argv: Sequence[str]) -> str:
         "The others:",
     ]
     for group, names in _by_group(name for name in shown if name not in COMMON):
-        lines += [""] * bool(group) + [_entry(name) for name in names]
+        lines += ([""] if group else []) + [_entry(name) for name in names]
     return "\n".join(lines)
 
 
 def page() -> str:
     def row(name: str) -> str:
-        notes = "; ".join(["fixed"] * (name in FIXED) + [x.text for x in effects.conditions(name)])
+        notes = "; ".join(
+            (["fixed"] if name in FIXED else []) + [x.text for x in effects.conditions(name)]
+        )
         meaning = _meaning(name).replace("|", "\\|").replace("<", "\\<")
         return f"| `{name}` | `{_default(name)!r}` | {meaning} | {notes} |"
 

@@ -94,8 +94,8 @@ def _prepare(flags: Flags, config: Config, changes: dict[str, str]) -> None:
         )
     derived, corpus = resolve.corpus_for(config, trust_code=flags.trust_code)
     if config.derive:  # Then the vocabulary depends on how the model is to be trained.
-        idle = [x for x in changes if not modes_of(x) & TRAINING]
-        note_unused(flags, idle, derived)
+        unused = [x for x in changes if not modes_of(x) & TRAINING]
+        note_unused(flags, unused, derived)
     if target:
         outputs.write_training_text(corpus, target)
     say(f"Prepared corpus: {corpus.folder}")
@@ -191,9 +191,8 @@ def run(flags: Flags, changes: dict[str, str]) -> int:
         USES[flags.mode](flags, model)
         sys.stdout.flush()
         return 0
-    config = resolve.training_config(
-        flags.config_file, changes, "print" if flags.print_config else flags.mode, flags.trust_code
-    )
+    mode = "print" if flags.print_config else flags.mode
+    config = resolve.training_config(flags.config_file, changes, mode, flags.trust_code)
     if flags.print_config:
         print(files.as_source(resolve.plain_config(config, changes, flags.trust_code)))
         return 0

@@ -21,10 +21,7 @@ IDS_PER_CHUNK = 1 << 20
 def _is_a_models(path: Path) -> bool:
     """Of any run, export or prepared corpus, and not only of the one in use."""
     for own in (path, *path.parents):
-        for manifest, names in [
-            (folder.MANIFEST, folder.NAMES),
-            (exported.MANIFEST, exported.NAMES),
-        ]:
+        for manifest, names in ((x.MANIFEST, x.NAMES) for x in (folder, exported)):
             if own.name in names and own.with_name(manifest).is_file():
                 return True
     of_openseq2seq = re.fullmatch(r"checkpoint|.*\.(index|meta|data-\d+-of-\d+)", path.name)
@@ -37,13 +34,8 @@ def checked(flag: str, flags: Flags, config: Config) -> Path | None:
     target = Path(getattr(flags, flag)).expanduser()
     if _is_a_models(target.resolve()):
         raise UserError(f"--{flag} would replace a run's own {target}. Choose another.")
-    others = (
-        config.data.train,
-        config.data.valid,
-        config.data.test,
-        config.tokenizer.vocabulary,
-        config.tokenizer.model,
-    )
+    others = [config.data.train, config.data.valid, config.data.test]
+    others += [config.tokenizer.vocabulary, config.tokenizer.model]
     sources = [
         ("the file of prompts", flags.input),
         ("the config file", flags.config_file),
@@ -54,9 +46,8 @@ def checked(flag: str, flags: Flags, config: Config) -> Path | None:
     ]
     for what, name in sources if target.is_file() else ():
         paths = glob.glob(os.path.expanduser(name), recursive=True) if name else []
-        if name and any(
-            target.resolve().is_relative_to(Path(x).expanduser().resolve()) for x in [name, *paths]
-        ):
+        roots = (Path(x).expanduser().resolve() for x in [name, *paths] if x)
+        if any(map(target.resolve().is_relative_to, roots)):
             raise UserError(f"--{flag} is {what}. Choose another.")
     return target
 
@@ -72,5 +63,5 @@ def write_training_text(corpus: Corpus, path: Path) -> None:
             ends = np.flatnonzero(some == tokenizer.eos)
             some = some[: ends[-1] + 1] if len(ends) else some
             is_cut = not len(ends) and tokenizer.kind != "char"
-            out.write((tokenizer.decode(some.tolist()) + " " * is_cut).encode())
+            out.write((tokenizer.decode(some.tolist()) + (" " if is_cut else "")).encode())
             start += len(some)

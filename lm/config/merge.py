@@ -64,6 +64,5 @@ def for_use(stored: Config, from_file: Config, in_file: Collection[str]) -> Conf
 def overruled(stored: Config, from_file: Config, in_file: Collection[str]) -> list[str]:
     """Where a file describes another model than the trained one."""
     trained = TRAINED.of(stored)
-    return sorted(
-        k for k, v in TRAINED.of(from_file).items() if k in in_file and v != trained.get(k, v)
-    )
+    given = {k: v for k, v in TRAINED.of(from_file).items() if k in in_file}
+    return sorted(name for name, value in given.items() if value != trained.get(name, value))

@@ -116,7 +116,7 @@ class Data(Group):
 
 class Tokenization(Group):
     kind: Literal["word", "char", "sentencepiece"] = "word"
-    """How text is cut into tokens"""
+    """How text is tokenized"""
     min_count: PositiveInt = 1
     """Rarer words or characters become <unk>"""
     vocab_size: VocabularySize | None = None
@@ -197,11 +197,8 @@ class OptimizerSettings(GroupWithParts):
 
     @property
     def decay(self) -> float:
-        return (
-            OPTIMIZER.of(self).default_weight_decay
-            if self.weight_decay is None
-            else self.weight_decay
-        )
+        default = OPTIMIZER.of(self).default_weight_decay
+        return default if self.weight_decay is None else self.weight_decay
 
 
 @with_parts

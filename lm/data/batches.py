@@ -30,7 +30,7 @@ class Sample(NamedTuple, Generic[Array]):
     """The sampled softmax's draw; a classifier's has no negatives. It is the same on every replica."""
 
     touched: Array
-    """The distinct ids of the global batch and the negatives, padded with the spare id, which is one
+    """The distinct ids of the global batch and the negatives, padded with the padding id, which is one
     past the vocabulary. The step holds only these words' vectors, in this order."""
     negatives: Array
     """[num_sampled] indices into `touched`."""
@@ -56,7 +56,7 @@ class Microbatch(NamedTuple, Generic[Array]):
     tokens_left: Array | None = None
     """A classifier's [W, T, B]: 1 at a text's last token, 2 before it, and below 1 in padding."""
     row_weights: Array | None = None
-    """[B] 0 for a spare row, else 1. None if the global batch leaves no row spare."""
+    """[B] 0 for a padding row, else 1. None if the global batch needs no padding."""
 
 
 class Batch(NamedTuple, Generic[Array]):
@@ -76,7 +76,7 @@ class Batch(NamedTuple, Generic[Array]):
 class Sharding:
     """Which rows of the global batch each replica takes, and in how many microbatches.
 
-    All microbatches are equally large. Where that leaves places over, *spare rows* fill them: copies of the
+    All microbatches are equally large. Where that leaves slots over, *padding rows* fill them: copies of the
     first rows, whose weight is zero."""
 
     global_batch: int
@@ -95,9 +95,8 @@ class Sharding:
 
     @cached_property
     def _slots(self) -> NDArray[np.int64]:
-        return np.arange(self.replicas * self.microbatches * self.microbatch_rows).reshape(
-            self.replicas, self.microbatches, -1
-        )
+        shape = self.replicas, self.microbatches, self.microbatch_rows
+        return np.arange(np.prod(shape)).reshape(shape)
 
     @cached_property
     def rows(self) -> NDArray[np.int64]:
@@ -110,14 +109,11 @@ class Sharding:
 
     def weights(self, replica: int) -> NDArray[np.float32] | None:
         """`Microbatch.row_weights`, for all of this replica's microbatches."""
-        return (
-            np.asarray(self._slots[replica] < self.global_batch, np.float32)
-            if self.padding
-            else None
-        )
+        is_real = self._slots[replica] < self.global_batch
+        return np.asarray(is_real, np.float32) if self.padding else None
 
     def __str__(self) -> str:
-        padding = f", and {self.padding} in all are spare" if self.padding else ""
+        padding = f", and {self.padding} in all are padding" if self.padding else ""
         return f"each replica takes {self.microbatches} x {self.microbatch_rows} rows{padding}"
 
 
@@ -177,10 +173,8 @@ def copy_together(arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
     stay in the memory of the copy."""
     flat = tf.constant(np.concatenate([x.ravel() for x in arrays], dtype=np.int64))
     starts = np.cumsum([0] + [x.size for x in arrays]).tolist()
-    return [
-        tf.reshape(tf.slice(flat, [start], [x.size]), x.shape)
-        for start, x in zip(starts, arrays, strict=False)
-    ]
+    pairs = zip(starts, arrays, strict=False)
+    return [tf.reshape(tf.slice(flat, [start], [x.size]), x.shape) for start, x in pairs]
 
 
 # The shape of a pipeline: a table with a few numbers for each step, and a `map` over its rows.

@@ -148,7 +148,8 @@ class Sampler:
         self._log_q = tf.constant(np.log(probs).astype(np.float32))
         self._certain = np.flatnonzero(probs == 1)
         widths = integer_probs(probs)
-        self._widths, self._width_ends = tf.constant(widths), tf.constant(np.cumsum(widths))
+        self._widths = tf.constant(widths)
+        self._width_ends = tf.constant(np.cumsum(widths))
 
     def draw(self, u: Scalar) -> Draw:
         """`searchsorted(ends, points)`, in a quarter of its time: a binary search for all points
@@ -271,7 +272,7 @@ def split_at_eos(inputs: Tensor, eos: int) -> Lines[Tensor]:
     facts = tf.stack([first, tf.gather_nd(numbers, tf.stack([microbatch, first, row], 1))], 1)
     first, numbers = tf.unstack(tf.gather(facts, tf.transpose(latest, [0, 2, 1])), 2, axis=3)
 
-    # At least one spare line of one token. TensorFlow decides at its first call whether cuDNN
+    # At least one padding line of one token. TensorFlow decides at its first call whether cuDNN
     # may meet unequal lengths, so they must be unequal even in a window with no end of line.
     lengths = tf.raw_ops.DenseBincount(
         input=tf.reshape(numbers, [parts, -1]),
@@ -310,9 +311,8 @@ class Blocks(NamedTuple):
     def windows(self, length: Scalar | int) -> Tensor:
         """`[microbatches, length, B]` in int64."""
         positions = tf.expand_dims(self.offsets, -1) + tf.range(length, dtype=tf.int64)
-        return tf.transpose(
-            tf.cast(tf.gather(self.ids, positions, batch_dims=2), tf.int64), [0, 2, 1]
-        )
+        ids = tf.gather(self.ids, positions, batch_dims=2)
+        return tf.transpose(tf.cast(ids, tf.int64), [0, 2, 1])
 
 
 class HostWindows(NamedTuple):
@@ -407,9 +407,8 @@ class WindowPipeline(Pipeline[StepSpec]):
             batches = []
             for own in map(by_replica.__getitem__, replicas):
                 members, lines = self._indices(own, step_spec.time, sizes)
-                batches.append(
-                    HostWindows(own, members, lines, step_spec.key, step_spec.carries_state, sample)
-                )
+                shared = step_spec.key, step_spec.carries_state, sample
+                batches.append(HostWindows(own, members, lines, *shared))
             return batches
 
         return build
@@ -442,9 +441,8 @@ class WindowPipeline(Pipeline[StepSpec]):
     def expanded(self, batch: HostWindows, replica: int, shape: int) -> Batch[Tensor]:
         rows = self.sharding.rows[replica]
         weights = self.sharding.weights(replica)
-        ids = tf.ensure_shape(
-            batch.blocks.windows(shape + 1), [len(rows), shape + 1, rows.shape[1]]
-        )
+        ids = batch.blocks.windows(shape + 1)
+        ids = tf.ensure_shape(ids, [len(rows), shape + 1, rows.shape[1]])
         inputs = ids[:, :-1]
         microbatch = Microbatch(
             inputs,
@@ -455,9 +453,8 @@ class WindowPipeline(Pipeline[StepSpec]):
         )
         if batch.lines:
             shapes = inputs.shape, [*inputs.shape, 2], [len(rows), None]
-            microbatch = microbatch._replace(
-                lines=Lines(*map(tf.ensure_shape, batch.lines, shapes))
-            )
+            lines = Lines(*map(tf.ensure_shape, batch.lines, shapes))
+            microbatch = microbatch._replace(lines=lines)
         if sample := batch.sample:
             places = indices_in(sample.touched, ids)
             size = [self.layout.num_sampled]

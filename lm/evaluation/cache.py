@@ -19,8 +19,10 @@ def _look_up(
     """`keys` `[batch, size, units]` are past states, and `words` what followed each (-1: empty)."""
     size = keys.shape[1]
     time = features.shape[0]
-    queries, targets = tf.transpose(features, [1, 0, 2]), tf.transpose(targets)
-    keys, words = tf.concat([keys, queries], 1), tf.concat([words, targets], 1)
+    queries = tf.transpose(features, [1, 0, 2])
+    targets = tf.transpose(targets)
+    keys = tf.concat([keys, queries], 1)
+    words = tf.concat([words, targets], 1)
     age = size + tf.range(time)[:, None] - tf.range(size + time)
     visible = (age >= 1) & (age <= size) & (words >= 0)[:, None]
     scores = tf.matmul(queries, keys, transpose_b=True)
@@ -47,10 +49,8 @@ class Cache:
     def __call__(self, window: ScoredWindow) -> None:
         _, batch, units = window.features.shape
         if window.first:
-            self._keys, self._words = (
-                tf.zeros([batch, self.size, units]),
-                tf.fill([batch, self.size], np.int64(-1)),
-            )
+            self._keys = tf.zeros([batch, self.size, units])
+            self._words = tf.fill([batch, self.size], np.int64(-1))
         real = window.positions >= 0
         targets = tf.constant(np.where(real, self.ids[window.positions].astype(np.int64), -1))
         self._keys, self._words, probs = _look_up(
@@ -63,6 +63,5 @@ def mixed(log_probs: NDArray[Any], probs: NDArray[Any], share: float) -> NDArray
     """(1 - share) x the model + share x the cache; the model alone where the cache was empty."""
     with np.errstate(divide="ignore", invalid="ignore"):
         from_cache = np.log(share * np.maximum(probs, 0, dtype=np.float64))
-        return np.where(
-            probs < 0, log_probs, np.logaddexp(np.log1p(-share) + log_probs, from_cache)
-        )
+        mixture = np.logaddexp(np.log1p(-share) + log_probs, from_cache)
+        return np.where(probs < 0, log_probs, mixture)

@@ -78,9 +78,8 @@ class DynamicEvaluation:
     def _score_and_learn(
         self, part: Microbatch[Tensor], state: State, real: Tensor, settings: DynamicSettings
     ) -> tuple[Tensor, Output]:
-        done = self._pass(
-            map_leaves(tf.convert_to_tensor, self.adapted), part, state, real / self.time
-        )
+        params = map_leaves(tf.convert_to_tensor, self.adapted)
+        done = self._pass(params, part, state, real / self.time)
         _learn(self.adapted, self.trained, self.rms, done.gradients, settings)
         assert done.output
         return done.losses, done.output
@@ -88,14 +87,11 @@ class DynamicEvaluation:
     def _part(self, ids: Ids, positions: NDArray[np.int64]) -> Microbatch[Tensor]:
         targets = np.where(positions >= 0, ids[positions], 0).astype(np.int64)
         now = np.arange(self.time)[:, None]
-        members = tuple(
-            np.sort(np.where(cluster.holds(targets), now, self.time).ravel())
-            for cluster in self.spec.layout.tail
-        )
+        inside = (cluster.holds(targets) for cluster in self.spec.layout.tail)
+        members = tuple(np.sort(np.where(x, now, self.time).ravel()) for x in inside)
         inputs = inputs_for(ids, positions, self.eos)
-        return map_leaves(
-            tf.constant, Microbatch(inputs, targets, np.zeros(1, np.int64), members=members)
-        )
+        microbatch = Microbatch(inputs, targets, np.zeros(1, np.int64), members=members)
+        return map_leaves(tf.constant, microbatch)
 
     def log_probs(
         self, ids: Ids, segments: Segments, observers: Sequence[Observer], settings: DynamicSettings

@@ -110,9 +110,8 @@ class Scorer:
                 count += window.positions.size
             positions = _joined(held)
             real = np.flatnonzero(positions >= 0)
-            yield ScoringBatch(
-                held, exact.softmax_batches(real, ids[positions[real]].astype(np.int64))
-            )
+            targets = ids[positions[real]].astype(np.int64)
+            yield ScoringBatch(held, exact.softmax_batches(real, targets))
 
     def first_features(self, params: Params, ids: Ids, segments: Segments) -> Activations:
         positions = next(self._windows(segments)).positions
@@ -128,7 +127,7 @@ class Scorer:
         def arrays_of(batch: ScoringBatch) -> list[NDArray[np.int64]]:
             inputs = [inputs_for(ids, window.positions, self.eos) for window in batch.windows]
             return inputs + [
-                x for tokens in batch.softmax_batches for x in (tokens.tokens, tokens.targets)
+                x for each in batch.softmax_batches for x in (each.tokens, each.targets)
             ]
 
         exact = self.plan.exact
@@ -235,12 +234,9 @@ def text_to_evaluate(
     corpus: Corpus, config: Config, split: str, file: str | Path | None, blocks: Iterable[str]
 ) -> EvalText:
     """`blocks` are the file's, if there is one."""
-    text = (
-        file_text(str(file), blocks, corpus.tokenizer)
-        if file
-        else split_text(corpus, split, config)
-    )
-    warn_if_unknown(corpus.tokenizer, np.bincount(text.ids), str(file or f"the {split} split"))
+    tokenizer = corpus.tokenizer
+    text = file_text(str(file), blocks, tokenizer) if file else split_text(corpus, split, config)
+    warn_if_unknown(tokenizer, np.bincount(text.ids), str(file or f"the {split} split"))
     if text.oov_tokens is None:
         console.note(
             f"The {split} split was stored without the words that became {UNK}, so the figures that "
@@ -265,10 +261,8 @@ class Evaluator:
         A mix's sources count by their shares of training, whatever the lengths of their texts."""
         shares, texts = zip(*text.sources or [(1.0, text)], strict=True)
         nats, tokens = np.array([self._totals(params, each, method) for each in texts]).T
-        means = [
-            PerToken.of(own, x.size, x.oov_tokens, x.tokenizer)
-            for x, own in zip(texts, nats, strict=True)
-        ]
+        pairs = zip(texts, nats, strict=True)
+        means = [PerToken.of(own, x.size, x.oov_tokens, x.tokenizer) for x, own in pairs]
         mean = PerToken(*np.average(means, 0, shares).tolist())
         result = measures(text.name, round(tokens.sum()), mean)
         losses = {x.name: own for x, own in zip(texts, (nats / tokens).tolist(), strict=True)}

@@ -35,7 +35,7 @@ def covered(segments: Segments, length: int) -> NDArray[np.bool_]:
 
 def segments_of(ids: Ids, config: Config, eos: int, in_order: bool = False) -> Segments:
     """They follow from the config and the text alone, never from the hardware. Dynamic evaluation
-    must read `in_order`: streams side by side would let later text inform earlier text."""
+    must read `in_order`: parallel streams would let later text inform earlier text."""
     if config.data.sentences:
         return segments_at(len(ids), np.flatnonzero(ids == eos) + 1)
     if not config.eval.carry_state:  # Window k reads the ids from k x bptt on.
@@ -67,9 +67,8 @@ class PerToken(NamedTuple):
         if oov_tokens is not None:
             spelling = -float(tokenizer.spelling_log_probs(oov_tokens).sum())
             unknown = len(oov_tokens) - oov_tokens.count(UNK)
-        return PerToken(
-            *(x / size.tokens for x in (nats, size.words, size.bytes, spelling, unknown))
-        )
+        totals = nats, size.words, size.bytes, spelling, unknown
+        return PerToken(*(x / size.tokens for x in totals))
 
 
 def measures(name: str, tokens: int, mean: PerToken) -> dict[str, Any]:
@@ -79,10 +78,6 @@ def measures(name: str, tokens: int, mean: PerToken) -> dict[str, Any]:
         "bits_per_byte": whole / math.log(2) / mean.bytes,
         "unknown_share": mean.unknown,
     }
-    plain = {
-        "split": name,
-        "loss": mean.loss,
-        "perplexity": perplexity(mean.loss),
-        "tokens": tokens,
-    }
+    plain = {"split": name, "loss": mean.loss, "perplexity": perplexity(mean.loss)}
+    plain["tokens"] = tokens
     return plain | (dict.fromkeys(with_spellings) if math.isnan(mean.unknown) else with_spellings)

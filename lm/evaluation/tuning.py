@@ -79,9 +79,8 @@ class Adaptation:
         self.values: dict[str, float] = {}
         settings = self.config.eval
         if settings.dynamic:
-            self.dynamic = DynamicEvaluation(
-                self.config, run.corpus, params, evaluator.replicas.devices[0]
-            )
+            device = evaluator.replicas.devices[0]
+            self.dynamic = DynamicEvaluation(self.config, run.corpus, params, device)
             names = ["dynamic_rate", "dynamic_decay", "dynamic_limit"]
             self._choose(names, self._tune_dynamic, settings.dynamic_window)
         if settings.cache_size:
@@ -122,9 +121,8 @@ class Adaptation:
 
     def _validation(self, tokens: int) -> tuple[Ids, Segments]:
         ids = split_text(self.run.corpus, "valid", self.config).ids
-        segments = segments_of(
-            ids, self.config, self.evaluator.scorer.eos, self.config.eval.dynamic
-        )
+        eos = self.evaluator.scorer.eos
+        segments = segments_of(ids, self.config, eos, self.config.eval.dynamic)
         return ids[:tokens], np.minimum(segments[segments[:, 0] < tokens], tokens)
 
     def _heartbeat(self, _window: Any) -> None:
@@ -134,9 +132,7 @@ class Adaptation:
         """`given` are the rate, the decay and the limit."""
         ids, segments = self._validation(DYNAMIC_TUNING_TOKENS)
         fixed = dict(zip(DynamicSettings._fields, given, strict=True))
-        values = {
-            name: getattr(INITIAL_SETTINGS, name) if x is None else x for name, x in fixed.items()
-        }
+        values = INITIAL_SETTINGS._asdict() | {k: v for k, v in fixed.items() if v is not None}
 
         @functools.cache
         def loss(dynamic: DynamicSettings) -> float:

@@ -58,7 +58,7 @@ def _table(rows: Mapping[str, object]) -> str:
 
 def _tokenizer(tokenizer: Tokenizer) -> str:
     kind = {"word": "words", "char": "characters"}.get(tokenizer.kind, "SentencePiece pieces")
-    rewrites = ", after the rules in `tokenizer.json`" * bool(tokenizer.rules)
+    rewrites = ", after the rules in `tokenizer.json`" if tokenizer.rules else ""
     return f"{len(tokenizer):,} {kind}{rewrites}"
 
 

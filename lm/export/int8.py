@@ -63,11 +63,8 @@ def quantised(model: Any) -> Any:
     graph = model.graph
     stored = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
     large = {k for k, v in stored.items() if v.ndim == 2 and v.size >= MIN_VALUES}
-    transposed = {
-        node.output[0]: node.input[0]
-        for node in graph.node
-        if node.op_type == "Transpose" and node.input[0] in large
-    }
+    transposes = (node for node in graph.node if node.op_type == "Transpose")
+    transposed = {x.output[0]: x.input[0] for x in transposes if x.input[0] in large}
 
     def packed(name: str, axis: int) -> dict[str, str]:
         """With a scale for each slice that a sum over `axis` reads."""
@@ -102,9 +99,6 @@ def quantised(model: Any) -> Any:
             kept.append(node)
     del graph.node[:], graph.initializer[:]
     graph.node.extend(reversed(kept))
-    graph.initializer.extend(
-        numpy_helper.from_array(value, name)
-        for name, value in (stored | CONSTANTS).items()
-        if name in needed
-    )
+    values = (stored | CONSTANTS).items()
+    graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in values if k in needed)
     return model

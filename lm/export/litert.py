@@ -21,20 +21,16 @@ def _with_tied_tables_once(content: bytes) -> bytes:
 
     schema = importlib.import_module("ai_edge_litert.schema_py_generated")
     model = schema.ModelT.InitFromPackedBuf(content, 0)
-    stored = [
-        x
-        for x in model.subgraphs[0].tensors
-        if x.type == schema.TensorType.INT8 and model.buffers[x.buffer].data is not None
-    ]
+    in_int8 = (x for x in model.subgraphs[0].tensors if x.type == schema.TensorType.INT8)
+    stored = [x for x in in_int8 if model.buffers[x.buffer].data is not None]
 
     def values(tensor: Any) -> NDArray[np.int8]:
         return model.buffers[tensor.buffer].data.view(np.int8).reshape(tensor.shape)
 
     for looked_up, other in itertools.permutations(stored, 2):
         scales = other.quantization.scale
-        if len(looked_up.quantization.scale) == 1 < len(scales) and tuple(looked_up.shape) == tuple(
-            other.shape
-        ):
+        has_same_shape = tuple(looked_up.shape) == tuple(other.shape)
+        if has_same_shape and len(looked_up.quantization.scale) == 1 < len(scales):
             rescaled = values(other) * (scales / scales.max())[:, None]
             if abs(rescaled - values(looked_up)).max() <= 1.01:
                 model.buffers[other.buffer].data = None
@@ -46,9 +42,8 @@ def _with_tied_tables_once(content: bytes) -> bytes:
 
 
 def write(source: ExportSource, path: Path, int8: bool = False) -> None:
-    converter = tf.lite.TFLiteConverter.from_concrete_functions(
-        [source.module.step.get_concrete_function()], source.module
-    )
+    step = source.module.step.get_concrete_function()
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([step], source.module)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     if int8:  # Weights are stored in int8; activations are quantised as they come.
         converter.optimizations = [tf.lite.Optimize.DEFAULT]

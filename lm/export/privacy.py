@@ -188,7 +188,7 @@ def _read(name: str, config: Config) -> list[Private]:
 
 def _refuse(found: Iterable[Private], what: str, remedy: str) -> UserError:
     places = list(dict.fromkeys(each.place for each in found))
-    listed = ", ".join(places[:10]) + ", ..." * (len(places) > 10)
+    listed = ", ".join(places[:10]) + (", ..." if len(places) > 10 else "")
     if any(place.endswith(")") for place in places):
         remedy += " If a field is not private, take it out of export.check's file."
     return UserError(f"Nothing was exported: export.check's {listed} {what}. {remedy}")

@@ -43,7 +43,7 @@ def _read(path: Path) -> list[str]:
 
 
 def matched(path: Path, tokenizer: Tokenizer, counts: NDArray[np.int64]) -> TokenMap:
-    """`counts` are of our tokens in training. Scores mean nothing if the two cut text differently."""
+    """`counts` are of our tokens in training. Scores mean nothing if the two tokenize differently."""
     theirs = _read(path)
     index = tokenizer.index
     if tokenizer.kind == "char":

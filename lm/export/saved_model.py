@@ -164,12 +164,11 @@ class LineSignatures:
 
     def _framed(self, ids: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`[T + 2, B]` ids between ends of lines, and a zero state."""
-        (rows, width) = tf.unstack(tf.shape(ids))
+        rows, width = tf.unstack(tf.shape(ids))
         eos = self._engine.tokenizer.eos
         fits = tf.reduce_all((lengths >= 0) & (lengths <= width)) & tf.equal(tf.size(lengths), rows)
-        with tf.control_dependencies(
-            [tf.Assert(fits, ["Give each row a length, from 0 to the width of ids."])]
-        ):
+        check = tf.Assert(fits, ["Give each row a length, from 0 to the width of ids."])
+        with tf.control_dependencies([check]):
             own = tf.where(tf.sequence_mask(lengths, width), ids, eos)
         framed = tf.transpose(tf.pad(own, [[0, 0], [1, 1]], constant_values=eos))
         return framed, tf.zeros([rows, self._engine.state_size])
@@ -178,19 +177,16 @@ class LineSignatures:
         """`token_log_probs` is `[B, T + 1]`: each token's, then that of the line's end, then zeros."""
         framed, zeros = self._framed(ids, lengths)
 
-        def turn(time: Tensor, state: Tensor, picked: Any) -> tuple[Tensor, Tensor, Any]:
+        def step_at(time: Tensor, state: Tensor, picked: Any) -> tuple[Tensor, Tensor, Any]:
             after = self._read(framed[time], state)
             wanted = tf.gather(after["log_probs"], framed[time + 1], batch_dims=1)
-            return (
-                time + 1,
-                after["state"],
-                picked.write(time, tf.where(time <= lengths, wanted, 0.0)),
-            )
+            wanted = tf.where(time <= lengths, wanted, 0.0)
+            return time + 1, after["state"], picked.write(time, wanted)
 
-        turns = tf.shape(framed)[0] - 1
-        start = 0, zeros, tf.TensorArray(tf.float32, turns)
+        steps = tf.shape(framed)[0] - 1
+        start = 0, zeros, tf.TensorArray(tf.float32, steps)
         *_, picked = tf.while_loop(
-            lambda time, *_: time < turns, turn, start, parallel_iterations=1
+            lambda time, *_: time < steps, step_at, start, parallel_iterations=1
         )
         each = tf.transpose(picked.stack())
         return {"log_prob": tf.reduce_sum(each, 1), "token_log_probs": each}
@@ -214,21 +210,17 @@ class LineSignatures:
         every input. A row is padded past its own k."""
         framed, zeros = self._framed(ids, lengths)
         fits = tf.equal(tf.size(k), 1) | tf.equal(tf.size(k), tf.size(lengths))
-        with tf.control_dependencies(
-            [
-                tf.Assert(
-                    fits & tf.reduce_all(k >= 0), ["Give one k, or one for each row, from 0 up."]
-                )
-            ]
-        ):
+        fits &= tf.reduce_all(k >= 0)
+        check = tf.Assert(fits, ["Give one k, or one for each row, from 0 up."])
+        with tf.control_dependencies([check]):
             counts = tf.minimum(tf.reshape(k, [-1]), tf.size(self._tokens))
         width = tf.maximum(tf.reduce_max(counts), 0)
 
-        def turn(time: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        def step_at(time: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
             after = self._read(framed[time], state)["state"]
             return time + 1, tf.where((time < lengths)[:, None], after, state)
 
-        _, state = tf.while_loop(lambda time, _: time < tf.reduce_max(lengths), turn, (0, zeros))
+        _, state = tf.while_loop(lambda time, _: time < tf.reduce_max(lengths), step_at, (0, zeros))
         last = tf.gather(tf.transpose(framed), lengths, batch_dims=1)
         best = tf.math.top_k(self._read(last, state)["log_probs"], width)
         is_wanted = tf.sequence_mask(counts, width)
@@ -244,10 +236,8 @@ def add_signatures(module: tf.Module, engine: CheckpointEngine) -> dict[str, Any
     module.tokens = tf.constant(list(engine.tokenizer.tokens))
     lines = LineSignatures(engine, module.step.python_function, module.tokens)
     k = tf.TensorSpec(None, tf.int32, "k")
-    padded = [
-        tf.TensorSpec([None, None], tf.int32, "ids"),
-        tf.TensorSpec([None], tf.int32, "lengths"),
-    ]
+    padded = [tf.TensorSpec([None, None], tf.int32, "ids")]
+    padded.append(tf.TensorSpec([None], tf.int32, "lengths"))
     found = {"score": (lines.score, padded), "top_k": (lines.top_k, [*padded, k])}
     if takes_strings(engine.tokenizer):
         module.strings = Strings(engine.tokenizer)

@@ -129,9 +129,8 @@ def check_offline(source: ExportSource, path: Path) -> Parity:
     theirs, ours = _text(source)
     lengths = np.linspace(0, theirs.shape[1], len(theirs)).astype(np.int64)
     (nll,) = session(path).run(None, {"x": theirs, "x_lens": lengths})
-    ids = np.concatenate(
-        [[*row[:n], source.engine.tokenizer.eos] for row, n in zip(ours, lengths, strict=True)]
-    )
+    eos = source.engine.tokenizer.eos
+    ids = np.concatenate([[*row[:n], eos] for row, n in zip(ours, lengths, strict=True)])
     segments = segments_at(len(ids), np.cumsum(lengths + 1))
     totals = np.add.reduceat(source.engine.score(ids, segments).log_probs, segments[:, 0])
     return _agreement(totals / (lengths + 1), -nll / (lengths + 1))

@@ -54,10 +54,8 @@ class ExportSource:
         return self.engine.evaluated(self.ids)
 
     def _inputs(self) -> list[tf.TensorSpec]:
-        return [
-            tf.TensorSpec([None], tf.int32, "ids"),
-            tf.TensorSpec([None, self.engine.state_size], tf.float32, "state"),
-        ]
+        state = tf.TensorSpec([None, self.engine.state_size], tf.float32, "state")
+        return [tf.TensorSpec([None], tf.int32, "ids"), state]
 
     @cached_property
     def module(self) -> tf.Module:

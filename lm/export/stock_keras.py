@@ -52,15 +52,13 @@ def _recurrent(layer: Layer, p: dict[str, Floats], x: Any) -> Any:
     if "candidate_bias" in p:  # Keras has the update gate before the reset gate.
         order = np.arange(3 * layer.units).reshape(3, -1)[[1, 0, 2]].ravel()
         biases = np.stack([p["bias"], np.pad(p["candidate_bias"], (2 * layer.units, 0))])
-        return _applied(
-            layers.GRU(**options), x, *(w[:, order] for w in (p["kernel"], p["recurrent"], biases))
-        )
+        reordered = (w[:, order] for w in (p["kernel"], p["recurrent"], biases))
+        return _applied(layers.GRU(**options), x, *reordered)
     if "projection" not in p:
         return _applied(layers.LSTM(**options), x, p["kernel"], p["recurrent"], p["bias"])
     # With m the output before its projection P, h U = m (P U): a plain LSTM over m.
-    m = _applied(
-        layers.LSTM(**options), x, p["kernel"], p["projection"] @ p["recurrent"], p["bias"]
-    )
+    recurrent = p["projection"] @ p["recurrent"]
+    m = _applied(layers.LSTM(**options), x, p["kernel"], recurrent, p["bias"])
     return _dense(f"{layer.name}_projection", m, p["projection"])
 
 

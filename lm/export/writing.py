@@ -70,14 +70,8 @@ def _sherpa(kind: str) -> Format:
         return getattr(importlib.import_module("lm.export.sherpa"), f"{verb}_{kind}")(source, path)
 
     write, check = functools.partial(call, "write"), functools.partial(call, "check")
-    return Format(
-        write,
-        check,
-        ONNX_MODULES,
-        "onnx",
-        needs_tokens=True,
-        unsupported_reason=needs_a_language_model,
-    )
+    in_onnx = Format(write, check, ONNX_MODULES, "onnx", needs_tokens=True)
+    return in_onnx._replace(unsupported_reason=needs_a_language_model)
 
 
 def _in_int8(exact: Format, write: Callable[..., None]) -> Format:
@@ -226,16 +220,11 @@ def export(
         check.files(work)
         return [*kept, *theirs]
 
-    with (
-        tf.device("/CPU:0"),
-        replacing(
-            folder, None if origin.is_export else origin.path, not config.export.folder, finish
-        ) as work,
-    ):
+    run = None if origin.is_export else origin.path
+    with tf.device("/CPU:0"), replacing(folder, run, not config.export.folder, finish) as work:
         check.model(engine)
-        results = {
-            x: _write_and_check(x, source, work / exported.MODEL_FILES[x], folder) for x in names
-        }
+        files = exported.MODEL_FILES
+        results = {x: _write_and_check(x, source, work / files[x], folder) for x in names}
     for result in results.values():
         say(f"Wrote {result['path']}")
     return results

@@ -92,9 +92,7 @@ def _shared_fraction(ids: Ids, segments: Segments) -> float:
     """The share of the tokens that lie in a prefix which an earlier segment has too."""
     from rapidfuzz.distance.Prefix import similarity as common_prefix_length
 
-    lines = sorted(
-        ids[start:stop].tolist() for start, stop in segments[:MAX_TREE_SEGMENTS].tolist()
-    )
+    lines = sorted(ids[a:b].tolist() for a, b in segments[:MAX_TREE_SEGMENTS].tolist())
     common = sum(itertools.starmap(common_prefix_length, itertools.pairwise(lines)))
     return common / max(1, sum(map(len, lines)))
 
@@ -130,11 +128,8 @@ class NextTokenEngine(CheckpointEngine):
         return flat.numpy()
 
     def score(self, ids: Ids, segments: Segments, detailed: bool = False) -> Scores:
-        if (
-            not detailed
-            and len(segments) > 1
-            and _shared_fraction(ids, segments) > MIN_SHARED_FRACTION
-        ):
+        may_share = not detailed and len(segments) > 1
+        if may_share and _shared_fraction(ids, segments) > MIN_SHARED_FRACTION:
             return super().score(ids, segments)
         return self._in_windows(ids, segments, detailed)
 
@@ -163,10 +158,8 @@ class NextTokenEngine(CheckpointEngine):
 
     def _details_of(self, params: Params, hidden: Tensor) -> Tensor:
         log_probs = self.spec.log_probs(params, hidden)
-        terms = tf.stack(
-            [-log_probs, tf.zeros_like(log_probs) + self.tokenizer.ends_word.astype(np.float32)],
-            2,
-        )
+        ends_word = tf.zeros_like(log_probs) + self.tokenizer.ends_word.astype(np.float32)
+        terms = tf.stack([-log_probs, ends_word], 2)
         return tf.reduce_sum(tf.exp(log_probs)[..., None] * terms, 1)
 
     def _note_predictions(self, predictions: Floats, window: ScoredWindow) -> None:
@@ -175,20 +168,17 @@ class NextTokenEngine(CheckpointEngine):
         hidden = tf.reshape(window.hidden, [len(positions), -1])
         for start in range(0, len(real), FEW_TOKENS):
             some = real[np.minimum(np.arange(start, start + FEW_TOKENS), len(real) - 1)]
-            predictions[positions[some]] = self._details(
-                self.params, tf.gather(hidden, some)
-            ).numpy()
+            details = self._details(self.params, tf.gather(hidden, some))
+            predictions[positions[some]] = details.numpy()
 
     def evaluated(self, ids: Ids) -> ReferenceScores:
         starts = np.arange(0, ids.size, len(ids))
-        scores = self._in_windows(
-            ids.T.ravel(), np.stack([starts + 1, starts + len(ids)], 1), False
-        )
+        segments = np.stack([starts + 1, starts + len(ids)], 1)
+        scores = self._in_windows(ids.T.ravel(), segments, False)
         log_probs = scores.log_probs.reshape(ids.T.shape).T[1:].ravel()
         times, rows = np.indices(ids[1:].shape).reshape(2, -1)
-        return ReferenceScores(
-            (times, rows, ids[1:].ravel()), log_probs, np.full_like(log_probs, 1 / len(times))
-        )
+        shares = np.full_like(log_probs, 1 / len(times))
+        return ReferenceScores((times, rows, ids[1:].ravel()), log_probs, shares)
 
     def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
         ids = np.array([tokenizer.eos, *tokenizer.encode(line), tokenizer.eos])
@@ -260,11 +250,7 @@ class ClassEngine(CheckpointEngine):
         """Each class counts by the checkpoint's own belief in it."""
         ends = np.linspace(1, len(ids) - 2, CHECKED_LENGTHS).astype(np.int64)
         log_probs = self.classify([row[1 : end + 1] for end in ends for row in ids.T])
-        turns, rows, classes = np.indices((len(ends), ids.shape[1], self.spec.classes)).reshape(
-            3, -1
-        )
-        return ReferenceScores(
-            (ends[turns], rows, classes),
-            log_probs.ravel(),
-            (np.exp(log_probs).ravel() / len(log_probs)).astype(np.float32),
-        )
+        shape = len(ends), ids.shape[1], self.spec.classes
+        end_numbers, rows, classes = np.indices(shape).reshape(3, -1)
+        shares = (np.exp(log_probs).ravel() / len(log_probs)).astype(np.float32)
+        return ReferenceScores((ends[end_numbers], rows, classes), log_probs.ravel(), shares)

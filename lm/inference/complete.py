@@ -134,14 +134,11 @@ def read_block_list(path: str | None, encoding: str) -> tuple[str, ...]:
     lines = tuple(reading.in_lines(reading.read_raw_text(file, encoding)))
     if not any(map(_words, lines)):
         warn(f"complete.block {path} is empty, so nothing is blocked.")
-    others = [
-        (number, line)
-        for number, line in enumerate(lines, 1)
-        if (words := _words(line)) and not WORD.fullmatch(" ".join(words))
-    ]
+    entries = ((number, line) for number, line in enumerate(lines, 1) if _words(line))
+    others = [x for x in entries if not WORD.fullmatch(" ".join(_words(x[1])))]
     if others:
         number, line = others[0]
-        more = f" (and {len(others) - 1:,} more)" * (len(others) > 1)
+        more = f" (and {len(others) - 1:,} more)" if len(others) > 1 else ""
         warn(
             f"{path}, line {number}{more}: {line[:40]!r} is not a single word, and is blocked only "
             "as a whole. To block its words wherever they are, give each a line of its own."
@@ -161,9 +158,8 @@ class Vocabulary:
         self._order = np.array(order)
 
     def _between(self, low: bytes, high: bytes) -> Ids:
-        return self._order[
-            bisect.bisect_left(self._sorted, low) : bisect.bisect_left(self._sorted, high)
-        ]
+        first, last = (bisect.bisect_left(self._sorted, x) for x in (low, high))
+        return self._order[first:last]
 
     def with_prefix(self, start: bytes) -> Ids:
         return self._between(start, start + b"\xff\xff")
@@ -178,14 +174,11 @@ def likeliest_first(probs: NDArray[np.number], ids: Ids) -> Iterator[tuple[float
     for test in (np.greater, np.less_equal):
         places = test(probs, least).nonzero()[0]
         places = places[np.argsort(-probs[places], kind="stable")]
-        yield from (
-            (prob, x)
-            for prob, x in zip(probs[places].tolist(), ids[places].tolist(), strict=True)
-            if prob
-        )
+        pairs = zip(probs[places].tolist(), ids[places].tolist(), strict=True)
+        yield from ((prob, x) for prob, x in pairs if prob)
 
 
-# The model's readings of a text and of its continuations, which are kept between keystrokes.
+# The token tree of a text and its continuations, which is cached between keystrokes.
 
 
 T = TypeVar("T")
@@ -238,11 +231,8 @@ class WordSearch:
     def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
         self._tokenizer = tokenizer
         self._texts = [with_apostrophe(x, apostrophe) for x in tokenizer.tokens]
-        self._respelt = {
-            text: token
-            for text, token in zip(self._texts, tokenizer.tokens, strict=True)
-            if text not in tokenizer.index
-        }
+        pairs = zip(self._texts, tokenizer.tokens, strict=True)
+        self._respelt = {text: token for text, token in pairs if text not in tokenizer.index}
         """The tokens that the vocabulary has only with the other apostrophe."""
         self._vocabulary = Vocabulary([b"" if x in (EOS, UNK) else x.encode() for x in self._texts])
         self._words = functools.lru_cache(1024)(self._words_that_begin)
@@ -253,11 +243,8 @@ class WordSearch:
         numbers = {"": 0}
         matches = (WORD.match(self._texts[x], len(lead)) for x in ids.tolist())
         words = (x[0] if x and x[0].startswith(start) else "" for x in matches)
-        return (
-            ids,
-            np.array([numbers.setdefault(x, len(numbers)) for x in words], int),
-            list(numbers),
-        )
+        word_numbers = np.array([numbers.setdefault(x, len(numbers)) for x in words], int)
+        return ids, word_numbers, list(numbers)
 
     def __call__(
         self, context: PromptCache, before: str, start: str, k: int, blocked: frozenset[str]
@@ -278,7 +265,7 @@ class WordSearch:
 
 # Completion where words are spelt in pieces or characters: a best-first search.
 #
-# A word's probability is that of the tokens into which the tokenizer cuts it, times that of a next token
+# A word's probability is that of its canonical tokens, times that of a next token
 # that ends it. No continuation is likelier than its prefix, so the search is exact: it stops when k
 # words are likelier than all that is left to try.
 
@@ -303,9 +290,8 @@ class Candidate(NamedTuple):
 def _text_of(token: str, is_a_piece: bool) -> bytes:
     if is_a_piece and re.fullmatch("<0x..>", token):
         return bytes.fromhex(token[3:5])
-    return (
-        "\n" if token == EOS else token.replace(SPACE_MARK, " ") if is_a_piece else token
-    ).encode()
+    text = token.replace(SPACE_MARK, " ") if is_a_piece else token
+    return b"\n" if token == EOS else text.encode()
 
 
 def _decoded(text: bytes) -> str:
@@ -317,18 +303,15 @@ class SubwordSearch:
     def __init__(self, tokenizer: Tokenizer, apostrophe: str) -> None:
         self._tokenizer = tokenizer
         self._apostrophe = apostrophe
-        self._vocabulary = Vocabulary(
-            [_text_of(x, bool(tokenizer.piece_model)) for x in tokenizer.tokens]
-        )
+        has_pieces = bool(tokenizer.piece_model)
+        self._vocabulary = Vocabulary([_text_of(x, has_pieces) for x in tokenizer.tokens])
         texts = list(map(_decoded, self._vocabulary.texts))
         goes_on = np.array([bool(GOES_ON.match(x)) for x in texts])
         self._ending = (~goes_on).astype(np.float32)
         self._going_on = np.flatnonzero(goes_on)
         self._word_starts = np.flatnonzero([bool(WORD.match(x)) for x in texts])
         self._encode = functools.lru_cache(1 << 14)(self._ids_of)
-        self._has_one_tokenization = (
-            bool(tokenizer.piece_model) and not tokenizer.whitespace_as_suffix
-        )
+        self._has_one_tokenization = has_pieces and not tokenizer.whitespace_as_suffix
 
     def _ids_of(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.lookup(self._tokenizer.tokenize(text)).tolist())
@@ -357,11 +340,8 @@ class SubwordSearch:
             tail = _text_of(tokens.pop(), bool(tokenizer.piece_model)) + tail
         ids = tokenizer.lookup(tokens).tolist()
         lead = tail.rstrip(b" ").removesuffix(probe)
-        stem = (
-            b"".join(texts[x] for x in ids[-MAX_WORD_LENGTH:])
-            .rpartition(b"\n")[2]
-            .rpartition(b" ")[2]
-        )
+        end = b"".join(texts[x] for x in ids[-MAX_WORD_LENGTH:])
+        stem = end.rpartition(b"\n")[2].rpartition(b" ")[2]
         return ids, stem.decode(errors="ignore"), lead
 
     def _prefix_candidates(
@@ -371,7 +351,7 @@ class SubwordSearch:
         candidates = {0: [Candidate(1.0, root, (), b"")]}
         found = []
         for place in range(max(1, len(typed))):
-            here = sorted(candidates.get(place, ()), key=lambda candidate: -candidate.prob)[
+            here = sorted(candidates.get(place, ()), key=lambda x: -x.prob)[
                 :CANDIDATES_PER_POSITION
             ]
             yield from forward_nodes(candidate.node for candidate in here)
@@ -382,9 +362,8 @@ class SubwordSearch:
                     for token in self._vocabulary.spelt(typed[place:stop]).tolist():
                         if self._is_canonical(ids := (*candidate.ids, token), typed[:stop], stem):
                             prob = candidate.prob * math.exp(candidate.node.log_probs[token])
-                            candidates.setdefault(stop, []).append(
-                                Candidate(prob, candidate.node.child(token), ids, typed[:stop])
-                            )
+                            longer = Candidate(prob, candidate.node.child(token), ids, typed[:stop])
+                            candidates.setdefault(stop, []).append(longer)
         return found
 
     def __call__(
@@ -399,9 +378,8 @@ class SubwordSearch:
 
         def offer(candidate: Candidate, tokens: Iterator[tuple[float, int]]) -> None:
             for prob, token in itertools.islice(tokens, 1):
-                heapq.heappush(
-                    queue, (-candidate.prob * prob, next(order), token, candidate, tokens)
-                )
+                entry = -candidate.prob * prob, next(order), token, candidate, tokens
+                heapq.heappush(queue, entry)
 
         def note(text: bytes, prob: float, is_whole: bool) -> None:
             spelt = with_apostrophe(text[len(lead) :].decode(errors="replace"), self._apostrophe)
@@ -421,16 +399,13 @@ class SubwordSearch:
                 text = candidate.text + self._vocabulary.texts[token]
                 path = (*candidate.ids, token)
                 spelt = _decoded(text[len(lead) :])
-                tries = tries - 1
+                tries -= 1
                 if not UNFINISHED.fullmatch(spelt):
                     note(text, -negated, is_whole=False)
                 elif len(spelt) <= MAX_WORD_LENGTH and self._is_canonical(path, text, stem):
                     batch.append(Candidate(-negated, candidate.node.child(token), path, text))
             yield from forward_nodes(candidate.node for candidate in batch)
-            endings = [
-                candidate.prob * float(np.exp(candidate.node.log_probs) @ self._ending)
-                for candidate in batch
-            ]
+            endings = [x.prob * float(np.exp(x.node.log_probs) @ self._ending) for x in batch]
             for candidate, ending in zip(batch, endings, strict=True):
                 note(candidate.text, ending, is_whole=True)
             to_beat = found.most_common(k)[-1][1] if len(found) >= k else 0.0
@@ -439,10 +414,7 @@ class SubwordSearch:
                     offer(candidate, candidate.next_tokens(self._word_starts))
                 elif candidate.prob - ending > to_beat or not to_beat:
                     offer(candidate, candidate.next_tokens(self._going_on))
-        total = sum(
-            candidate.prob * float(np.exp(candidate.node.log_probs[ids]).sum())
-            for candidate, ids in entries
-        )
+        total = sum(x.prob * float(np.exp(x.node.log_probs[ids]).sum()) for x, ids in entries)
         return [Completion(word, min(1.0, x / total)) for word, x in found.most_common(k) if x]
 
 
@@ -467,10 +439,9 @@ class Completer:
     def _rewrite(self, before: str) -> str:
         """It keeps the gap before the word, which the rules take for a space at a line's end."""
         text = self._tokenizer.rewrite(before)
-        lacks_gap = (
-            text[-1:].strip() and not before.endswith(text[-1:]) and not before[-1:].isalnum()
-        )
-        return text + " " * bool(lacks_gap)
+        ends_in_a_gap = not before.endswith(text[-1:]) and not before[-1:].isalnum()
+        lacks_gap = text[-1:].strip() and ends_in_a_gap
+        return text + (" " if lacks_gap else "")
 
     def search(
         self, context: PromptCache, text: str, end: int, k: int, blocked: frozenset[str]
@@ -498,9 +469,8 @@ class Completer:
         start = unfinished(text)
         blocked = block_list(entries).after(text.removesuffix(start))
         with self._lock:
-            ((_, found),) = run_batched(
-                [self.search(self._context, text, len(text), k, blocked)], self.engine.forward, 1
-            )
+            search = self.search(self._context, text, len(text), k, blocked)
+            ((_, found),) = run_batched([search], self.engine.forward, 1)
         if typed := APOSTROPHE.search(start):
             return [replace(x, word=with_apostrophe(x.word, typed[0])) for x in found]
         return found
@@ -528,7 +498,7 @@ def simulate_typing(completer: Completer, line: str, k: int) -> Search[tuple[int
     while match := WORD.search(line, place):
         start, place = match.span()
         is_spaced = re.fullmatch(SPACED, match[0])
-        count = count + 1
+        count += 1
         if line.startswith(UNK, start - 1):
             continue
         for end in range(start, place if is_spaced else start + 1):

@@ -244,7 +244,7 @@ def probabilities(frames: Frames) -> NDArray[np.float64]:
 
 # The unigram look-ahead score of a partial word, from the tokens that could spell it.
 #
-# A search that charged for a word only at its end would keep the beams that put off ending one.
+# A search that scored a word only at its end would keep the beams that put off ending one.
 
 
 MAX_WORD_LENGTH = 30
@@ -283,9 +283,8 @@ class LookAhead:
             return PartialWord(unigram_nll, last + letters[-1], breaks)
         if self._kind == "word":
             return PartialWord(0.0, UNK + UNK, 2)
-        return PartialWord(
-            unigram_nll + self._unigram_nlls.get(last, self._of_unknown), letters[-1], breaks + 1
-        )
+        unigram_nll += self._unigram_nlls.get(last, self._of_unknown)
+        return PartialWord(unigram_nll, letters[-1], breaks + 1)
 
     def __call__(self, letters: str) -> tuple[float, float]:
         """The word's unigram negative log-probability, and how likely it is to be an unseen one."""
@@ -295,7 +294,7 @@ class LookAhead:
 
 
 # Prefix beam search over a CTC model's output (Hannun et al. 2014), with the language model at each
-# word's end. Several utterances are searched side by side, and each step of the model serves all their beams.
+# word's end. Several utterances are searched in one batch, and each step of the model serves all their beams.
 
 
 MARGIN = 5.0
@@ -305,7 +304,7 @@ UTTERANCES_PER_BATCH = 64
 MAX_BEAM = 100_000
 WORD_END, TUNING_ROUNDS = 1, 5
 UNIGRAM_SCALE = 0.6
-"""Of a word's cost by frequency alone, a little less than what the model will charge."""
+"""The share of a word's unigram negative log-probability that the model is expected to give it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -345,21 +344,18 @@ class Decoder:
         if not (isinstance(self.beam, int | np.integer) and 0 < self.beam <= MAX_BEAM):
             raise UserError(f"beam must be a whole number from 1 to {MAX_BEAM:,}.")
         look_ahead_score = functools.lru_cache(1 << 17)(self._look_ahead_score)
-        searches = (
-            self._search(self.alphabet.merged(probabilities(x)), look_ahead_score)
-            for x in utterances
-        )
+        merged = (self.alphabet.merged(probabilities(x)) for x in utterances)
+        searches = (self._search(frames, look_ahead_score) for frames in merged)
         results = dict(run_batched(searches, self.words.extended, UTTERANCES_PER_BATCH))
         return [results[number] for number in sorted(results)]
 
     def _look_ahead_score(self, letters: str) -> float:
-        """At what a word that begins so will add to the total. It steers only the pruning."""
+        """An estimate of what a word with this prefix will add to the total. It steers only the pruning."""
         if not letters:
             return 0.0
         unigram_nll, unseen_prob = self.look_ahead(spelt(letters))
-        return self.weights.total(
-            RescoringWeights(-UNIGRAM_SCALE * unigram_nll, 1, -unseen_prob, 0, 0, unigram_nll)
-        )
+        terms = RescoringWeights(-UNIGRAM_SCALE * unigram_nll, 1, -unseen_prob, 0, 0, unigram_nll)
+        return self.weights.total(terms)
 
     def _following(
         self, beams: Beams, labels: list[tuple[int, float]], floor: float
@@ -398,17 +394,12 @@ class Decoder:
         is_silent = False
 
         def ranked(probs: dict[Prefix, list[float]]) -> list[tuple[float, Prefix]]:
-            scores = [
-                (
-                    math.log(a + b)
-                    + x[0].total
-                    + look_ahead_score(x[1])
-                    + look_ahead_score(x[2][:MAX_LETTERS]),
-                    x,
-                )
-                for x, (a, b) in probs.items()
-                if a or b
-            ]
+            scores = []
+            for prefix, (in_blank, in_label) in probs.items():
+                if in_blank or in_label:
+                    context, word, partial, _ = prefix
+                    score = math.log(in_blank + in_label) + context.total + look_ahead_score(word)
+                    scores.append((score + look_ahead_score(partial[:MAX_LETTERS]), prefix))
             return sorted(scores, key=operator.itemgetter(0), reverse=True)
 
         for frame, peak in zip(frames, frames.max(1).tolist(), strict=True):
@@ -452,20 +443,16 @@ class Decoder:
             text: FinalScores(scale + math.log(probs[text]), x.terms)
             for text, x in zip(lasts, histories, strict=True)
         }
-        return dict(
-            sorted(
-                found.items(), key=lambda x: -x[1].acoustic_score - self.weights.total(x[1].terms)
-            )
-        )
+        totals = {text: x.acoustic_score + self.weights.total(x.terms) for text, x in found.items()}
+        return dict(sorted(found.items(), key=lambda item: -totals[item[0]]))
 
     def tuned(
         self, utterances: Sequence[Frames], references: Sequence[str], fixed: Collection[str]
     ) -> RescoringWeights:
         """Decode, tune on all the texts found so far, and decode again: other weights find other texts.
         Gives those whose own search made the fewest errors."""
-        is_a_list = isinstance(references, Collection) and not isinstance(
-            references, str | Mapping | Set
-        )
+        is_ordered = not isinstance(references, str | Mapping | Set)
+        is_a_list = isinstance(references, Collection) and is_ordered
         if not (is_a_list and all(isinstance(x, str) for x in references)):
             raise UserError(
                 "references must be a list of strings: what was said in each utterance."
@@ -485,15 +472,12 @@ class Decoder:
             lists = {str(n): [Hypothesis(text, 0) for text in each] for n, each in enumerate(found)}
             errors = errors_of(lists, dict(zip(lists, references, strict=True)))
             errors.check_references("the references")
-            chosen = [
-                list(so_far).index(next(iter(new)))
-                for so_far, new in zip(found, results, strict=True)
-            ]
+            pairs = zip(found, results, strict=True)
+            chosen = [list(so_far).index(next(iter(new))) for so_far, new in pairs]
             tried[weights] = errors.rate(errors.groups.starts + chosen)
             acoustic, terms = zip(*(x for each in found for x in each.values()), strict=True)
             features = Features(np.array(acoustic), np.array(terms, np.float64), errors.groups)
-            weights = tune_weights(
-                features, errors.counts, min(tried, key=tried.__getitem__), fixed
-            )
+            best = min(tried, key=tried.__getitem__)
+            weights = tune_weights(features, errors.counts, best, fixed)
             if weights in tried or len(tried) == TUNING_ROUNDS:
-                return min(tried, key=tried.__getitem__)
+                return best

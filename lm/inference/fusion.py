@@ -97,7 +97,8 @@ class WordScorer:
             return history, (), history.unseen_words
         if not self.tokenizer.replacements:
             last = history.words.last if history.words else ()
-            (before, old), (after, new) = self._encode(last), self._encode((*last, word))
+            before, old = self._encode(last)
+            after, new = self._encode((*last, word))
             if (before or not last) and after[: len(before)] == before:
                 return history, after[len(before) :], history.unseen_words + new - old
         ids, unseen = self._ids_and_unseen((*unrolled(history.words), word))

@@ -45,11 +45,8 @@ class TextGenerator:
         must then be one that begins with it.
         """
         tokenizer = self._tokenizer
-        leads = (
-            tokenizer.piece_model
-            and not tokenizer.whitespace_as_suffix
-            and tokenizer.begins_word.any()
-        )
+        has_prefixes = tokenizer.piece_model and not tokenizer.whitespace_as_suffix
+        leads = has_prefixes and tokenizer.begins_word.any()
         held_back = leads and prompt.endswith(" ")
         given = tokenizer.encode(prompt[:-1] if held_back else prompt).tolist()
         self._scorer.check_coverage(np.array(given, np.int64), "the prompt")

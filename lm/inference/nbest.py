@@ -104,7 +104,8 @@ def _one_of(home: Path, names: Iterable[str]) -> Path | None:
 
 def _kaldi_job(home: Path, encoding: str, needs_graph: bool) -> Iterator[ListEntry]:
     """`nbest-to-linear` writes costs, under the utterance's id with `-RANK` added."""
-    words, acoustic = _one_of(home, KALDI_WORDS), _one_of(home, KALDI_ACOUSTIC)
+    words = _one_of(home, KALDI_WORDS)
+    acoustic = _one_of(home, KALDI_ACOUSTIC)
     if not (words and acoustic):
         raise UserError(f"{home} has no {' or '.join(KALDI_WORDS)}. Make it with int2sym.pl.")
     texts = _table(words, encoding)
@@ -142,12 +143,12 @@ def _field(record: Record, names: tuple[str, ...], place: str) -> Any:
 
 def _from_records(records: Iterable[tuple[str, Record]]) -> Iterator[ListEntry]:
     for place, record in records:
-        utterance, score = _field(record, ID_FIELDS, place), _field(record, SCORE_FIELDS, place)
+        utterance = _field(record, ID_FIELDS, place)
+        score = _field(record, SCORE_FIELDS, place)
         if not isinstance(utterance, str | int):
             raise UserError(f"{place}: the id must be text or a whole number.")
-        if isinstance(score, bool) or not (
-            isinstance(score, int | float | np.floating) and -1e300 < score < 1e300
-        ):
+        is_number = isinstance(score, int | float | np.floating) and not isinstance(score, bool)
+        if not (is_number and -1e300 < score < 1e300):
             raise UserError(
                 f"{place}: the acoustic score must be a finite number, not {score!r:.40}."
             )
@@ -155,9 +156,8 @@ def _from_records(records: Iterable[tuple[str, Record]]) -> Iterator[ListEntry]:
         whole = record | {"id": utterance, "acoustic_score": score}
         hypothesis = Hypothesis(" ".join(text.split()), float(score), record=whole)
         rank = record["rank"] if type(record.get("rank")) is int else None
-        yield ListEntry(
-            reading.text_value(str(utterance), "id", place).strip(), rank, place, hypothesis
-        )
+        key = reading.text_value(str(utterance), "id", place).strip()
+        yield ListEntry(key, rank, place, hypothesis)
 
 
 def _ranked(found: list[ListEntry]) -> list[Hypothesis]:
@@ -185,9 +185,8 @@ def read_lists(
         found = [*_espnet(path, encoding), *_kaldi(path, encoding, needs_graph)]
     elif source == "-" or path.exists():
         file = STDIN if source == "-" else File.on_disk(path, str(path))
-        found = [
-            *_from_records(reading.json_records(reading.read_raw_text(file, encoding), file.name))
-        ]
+        records = reading.json_records(reading.read_raw_text(file, encoding), file.name)
+        found = [*_from_records(records)]
     else:
         raise UserError(f"--input {path} does not exist.")
     if not found:
@@ -278,9 +277,8 @@ TEXT_FIELDS = ("text", "reference", "ref", "transcript")
 
 def _from_json(lines: list[str], path: Path) -> Iterator[tuple[str, str]]:
     for place, record in reading.json_records((f"{line}\n" for line in lines), str(path)):
-        key, field = (
-            next((x for x in names if x in record), None) for names in (ID_FIELDS, TEXT_FIELDS)
-        )
+        key = next((x for x in ID_FIELDS if x in record), None)
+        field = next((x for x in TEXT_FIELDS if x in record), None)
         if not (key and field):
             raise UserError(f"{place} needs the fields id and text, and has: {', '.join(record)}.")
         yield str(record[key]).strip(), reading.text_value(record[field], field, place)
@@ -370,9 +368,8 @@ def _advanced(
     insertions = AN_ERROR * np.arange(len(costs))
     for part in reference:
         if isinstance(part, Alternation):
-            costs = np.min(
-                [_advanced(costs, x, hypothesis, units) for x in part.alternatives], axis=0
-            )
+            options = [_advanced(costs, x, hypothesis, units) for x in part.alternatives]
+            costs = np.min(options, axis=0)
             continue
         for unit in units(part.text):
             replaced = costs[:-1] + AN_ERROR * (hypothesis != unit)
@@ -398,9 +395,8 @@ def _aligned(reference: Marked, texts: list[str], units: Units) -> list[tuple[in
 
 
 def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
-    marked_references: dict[str, Marked] = {
-        key: [Words(x)] if isinstance(x, str) else x for key, x in references.items()
-    }
+    marked_references: dict[str, Marked]
+    marked_references = {k: [Words(x)] if isinstance(x, str) else x for k, x in references.items()}
     spoken = [spoken_text(marked_references[key]) for key in lists if key in marked_references]
     unspaced = has_no_spaces(spoken)
     units = comparable_characters if unspaced else comparable_words
@@ -420,11 +416,8 @@ def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
     aligned = []
     for key, group in lists.items():
         texts = [each.text for each in group]
-        aligned += (
-            _aligned(marked_references[key], texts, units)
-            if key in marked_references
-            else [(0, 0)] * len(texts)
-        )
+        reference = marked_references.get(key)
+        aligned += [(0, 0)] * len(texts) if reference is None else _aligned(reference, texts, units)
     counts, lengths = np.array(aligned, np.int64).T
     return Errors(
         counts.astype(np.float64),
@@ -441,11 +434,8 @@ def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
 def error_summary(errors: Errors, chosen: NDArray[np.int64]) -> dict[str, Any]:
     """Against the recogniser's own choices. Also says the gain's bootstrap interval."""
     kept = errors.has_reference
-    choices = {
-        "before": errors.groups.starts,
-        "after": chosen,
-        "oracle": errors.groups.best(-errors.counts),
-    }
+    oracle = errors.groups.best(-errors.counts)
+    choices = {"before": errors.groups.starts, "after": chosen, "oracle": oracle}
     deleted, undecoded = errors.undecoded.T
     counts = {k: np.append(errors.counts[x][kept], deleted) for k, x in choices.items()}
     lengths = {k: np.append(errors.lengths[x][kept], undecoded) for k, x in choices.items()}

@@ -31,9 +31,8 @@ class OnnxEngine(Engine):
         shapes = {each.name: each.shape for each in self._session.get_inputs()}
         super().__init__(tokenizer, shapes["state"][1], resets_at_eos)
         self.threads = own_cores()
-        self.tree_rows = min(
-            self.max_rows, max(ROWS_PER_THREAD, CPU_CACHE_FLOATS // len(tokenizer))
-        )
+        cached_rows = max(ROWS_PER_THREAD, CPU_CACHE_FLOATS // len(tokenizer))
+        self.tree_rows = min(self.max_rows, cached_rows)
 
     def _run(self, ids: Ids, state: Floats) -> tuple[Floats, Floats]:
         inputs = {"ids": ids.astype(np.int32), "state": state}
@@ -44,9 +43,7 @@ class OnnxEngine(Engine):
         if (threads := min(self.threads, len(ids) // ROWS_PER_THREAD)) < 2:
             return self._run(ids, state)
         with ThreadPoolExecutor(threads) as pool:
-            shards = pool.map(
-                self._run, np.array_split(ids, threads), np.array_split(state, threads)
-            )
+            shards = pool.map(self._run, *(np.array_split(x, threads) for x in (ids, state)))
             log_probs, after = map(np.concatenate, zip(*shards, strict=True))
         return log_probs, after
 

@@ -139,8 +139,8 @@ class Ngram:
             scores = list(self._model.full_scores(fold(text)))
             total = sum(max(x, UNKNOWN_FLOOR) if is_unknown else x for x, _, is_unknown in scores)
             found[text] = total * math.log(10)
-            words = words + len(scores) - 1
-            unknown = unknown + sum(each[2] for each in scores)
+            words += len(scores) - 1
+            unknown += sum(each[2] for each in scores)
         if unknown > WARNING_SHARE * words:
             warn(
                 f"{self.path} lacks {unknown / words:.0%} of the hypotheses' words. Check its language."
@@ -186,9 +186,7 @@ class Features(NamedTuple):
     def informative(self) -> list[str]:
         """The weights that can change a choice."""
         differs = map(np.any, self.groups.gaps(self.weighted).T)
-        return [
-            name for name, tells in zip(RescoringWeights._fields, differs, strict=True) if tells
-        ]
+        return list(itertools.compress(RescoringWeights._fields, differs))
 
 
 def unigram_nlls(tokenizer: Tokenizer, counts: NDArray[np.int64] | None) -> NDArray[np.float64]:
@@ -225,10 +223,8 @@ def features_of(
     second = ngram.log_probs(texts) if ngram else {}
     unigram_nll = unigram_nlls(scorer.tokenizer, counts)
     lines = scorer(map(truecaser(scorer.engine, counts, texts), texts))
-    scored = {
-        text: (line.log_prob, line.unseen_words, line.ids)
-        for text, line in zip(texts, lines, strict=True)
-    }
+    pairs = zip(texts, lines, strict=True)
+    scored = {text: (line.log_prob, line.unseen_words, line.ids) for text, line in pairs}
     bigram_nlls = dict.fromkeys(texts, 0.0)
     if with_bigrams:
         costs = bigram_nll_per_line([ids for _, _, ids in scored.values()], scorer.engine)
@@ -336,9 +332,8 @@ def _descended(
         gradient -= (gradient @ point) * point
         mean += (1 - BETA1) * (gradient - mean)
         square += (1 - BETA2) * (gradient @ gradient - square)
-        point = point - RATE * (1 - step / STEPS) * mean / (
-            np.sqrt(square / (1 - BETA2**step)) + 1e-9
-        )
+        root = np.sqrt(square / (1 - BETA2**step)) + 1e-9
+        point = point - RATE * (1 - step / STEPS) * mean / root
         point /= np.linalg.norm(point)
     return point
 
@@ -353,9 +348,8 @@ def tune_weights(
         return start
     groups = features.groups
     settled = features.totals(start._replace(**dict.fromkeys(free, 0)))
-    columns = np.column_stack(
-        [settled, features.weighted[..., list(map(RescoringWeights._fields.index, free))]]
-    )
+    indices = list(map(RescoringWeights._fields.index, free))
+    columns = np.column_stack([settled, features.weighted[..., indices]])
     directions = _directions(columns, groups)
     scores = columns @ directions
     origin = np.array([getattr(start, x) for x in free])
@@ -363,9 +357,8 @@ def tune_weights(
     point = np.linalg.lstsq(directions, [1, *origin])[0] + 1e-9
     point /= np.linalg.norm(point)
     for inverse_temperature in INVERSE_TEMPERATURES:
-        point = _descended(
-            point, scores, errors, groups, inverse_temperature / _spread(scores @ point, groups)
-        )
+        scale = inverse_temperature / _spread(scores @ point, groups)
+        point = _descended(point, scores, errors, groups, scale)
         own, *weights = directions @ point
         own = max(own, MIN_SHARE * _spread(scores @ point, groups) / _spread(settled, groups))
         found.append(np.array(weights) / own)
@@ -552,13 +545,10 @@ class Rescorer:
         chosen = features.choices(weights)
         totals = features.totals(weights)
         best = []
-        for (key, group), index, start in zip(
-            self.lists.items(), chosen, features.groups.starts, strict=True
-        ):
+        starts = features.groups.starts
+        for (key, group), index, start in zip(self.lists.items(), chosen, starts, strict=True):
             text, score, _, record = group[index - start]
-            scores = {
-                "log_prob": float(features.weighted[index, 0]),
-                "total_score": float(totals[index]),
-            }
+            log_prob = float(features.weighted[index, LOG_PROB])
+            scores = {"log_prob": log_prob, "total_score": float(totals[index])}
             best.append((record or {"id": key, "text": text, "acoustic_score": score}) | scores)
         return Rescored(best, weights._asdict(), errors and error_summary(errors, chosen))

@@ -57,7 +57,7 @@ class ScoredLine(NamedTuple):
 
 
 class Tokenized(NamedTuple):
-    """One way to read a line."""
+    """One variant of a line."""
 
     text: str
     rewritten: str
@@ -81,10 +81,7 @@ class LineScorer:
         and a few, like WikiText, always do. So such a line is scored both ways."""
         scored = [line] if self.tokenizer.kind == "word" else dict.fromkeys([line, line.rstrip()])
         texts = {variant: self.tokenizer.rewrite(variant + "\n") for variant in scored}
-        return [
-            Tokenized(variant, text, self.tokenizer.tokenize(text))
-            for variant, text in texts.items()
-        ]
+        return [Tokenized(x, text, self.tokenizer.tokenize(text)) for x, text in texts.items()]
 
     def _scores(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
         return self.engine.score(ids, segments, detailed)
@@ -97,11 +94,8 @@ class LineScorer:
         ids = np.concatenate(by_variant)
         self.check_coverage(ids, "the input")
         segments = segments_at(len(ids), np.cumsum(list(map(len, by_variant))))
-        read_apart = (
-            segments
-            if carries
-            else segments_at(len(ids), [*segments[:, 1], *np.flatnonzero(ids == tokenizer.eos) + 1])
-        )
+        line_ends = np.flatnonzero((ids == tokenizer.eos) & (not carries)) + 1
+        read_apart = segments_at(len(ids), [*segments[:, 1], *line_ends])
         log_probs, predictions = self._scores(ids, read_apart, detailed)
         tokens = chain.from_iterable(x.tokens for _, variants in lines for x in variants)
         oov_tokens = tokenizer.oov_tokens(tokens, ids)
@@ -148,7 +142,7 @@ class LineScorer:
         self, lines: Iterable[str], detailed: bool = False, carries: bool = True
     ) -> Iterator[ScoredLine]:
         """With `carries`, the state goes on past a line's end within a text. While one batch is scored, the
-        next is cut into tokens."""
+        next is tokenized."""
         batches = self._batches(lines)
         batch = next(batches, None)
         with ThreadPoolExecutor(1) as thread:
@@ -282,7 +276,7 @@ def with_accuracy(pairs: Iterable[Result]) -> Iterator[str]:
 def _cell(word: str) -> str:
     """One field, which a spreadsheet shows as text."""
     escaped = ESCAPED.sub(lambda match: to_json(match[0])[1:-1], word)
-    return "\\" * bool(CONVERTED.fullmatch(word[:MAX_VALUE_LENGTH])) + escaped
+    return ("\\" if CONVERTED.fullmatch(word[:MAX_VALUE_LENGTH]) else "") + escaped
 
 
 def _field(value: Any) -> str:
@@ -297,21 +291,20 @@ def word_rows(line: ScoredLine, tokenizer: Tokenizer) -> Iterator[str]:
     """One for each word, and one for each line's end, without the number of the line.
 
     A word's surprisal is the sum over its tokens. But where a space begins the next token, part of that
-    token's surprisal is the news that the word has ended, and it is moved there (Pimentel and Meister 2024).
+    token's surprisal is for the word boundary, and it is moved to the word before (Pimentel and Meister 2024).
     """
     assert line.predictions is not None
-    (entropies, endings) = line.predictions.T
+    entropies, endings = line.predictions.T
     owners = word_of_each_token(tokenizer, line.read_as)
     rows = sum(1 for _ in words_of(line.read_as)) + 1
-    (owned, firsts) = np.unique(owners, return_index=True)
+    owned, firsts = np.unique(owners, return_index=True)
     nats = np.bincount(owners, -line.log_probs, rows)
     entropy = np.zeros(rows)
     later = firsts[1:]
     ends = later[tokenizer.ends_word[line.ids[later]] & (line.ids[later - 1] != tokenizer.eos)]
     boundary_nats = -np.maximum(np.log(np.clip(endings[ends], 1e-38, 1)), line.log_probs[ends])
-    nats += np.bincount(owners[ends - 1], boundary_nats, rows) - np.bincount(
-        owners[ends], boundary_nats, rows
-    )
+    gained, lost = (np.bincount(owners[x], boundary_nats, rows) for x in (ends - 1, ends))
+    nats += gained - lost
     surprisals = np.maximum(nats, 0) / math.log(2)
     unknown = np.bincount(owners, line.unknown, rows) > 0
     entropy[owned] = entropies[firsts] / math.log(2)

@@ -42,9 +42,9 @@ def shaped_like(cell: Cell, kind: type[Cell]) -> bool:
         layer = _small(each)[1]
         return [(x.name, x.shape) for x in layer.params], layer.state_sizes
 
-    return isinstance(cell, kind) and shapes(cell) == shapes(
-        kind(**cell.model_dump(include=set(kind.model_fields)))
-    )
+    if not isinstance(cell, kind):
+        return False
+    return shapes(cell) == shapes(kind(**cell.model_dump(include=set(kind.model_fields))))
 
 
 def _step_by_step(
@@ -97,17 +97,11 @@ def _difference(found: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]])
 def difference_from_step(recurrence: Recurrence, cell: Cell, kernel_check: KernelCheck) -> float:
     cell, layer = _small(cell)
     equations = functools.partial(_step_by_step, cell)
-    large = [kernel_check._replace(with_gradients=False, size=LARGE)] * (
-        kernel_check.dtype == tf.float32
-    )
-    return float(
-        np.max(
-            [
-                _difference(each.results(recurrence, layer), each.results(equations, layer))
-                for each in [kernel_check, *large]
-            ]
-        )
-    )
+    checks = [kernel_check]
+    if kernel_check.dtype == tf.float32:
+        checks.append(kernel_check._replace(with_gradients=False, size=LARGE))
+    pairs = ((x.results(recurrence, layer), x.results(equations, layer)) for x in checks)
+    return float(np.max([_difference(*pair) for pair in pairs]))
 
 
 def is_plain_softmax(spec: ModelSpec) -> bool:
@@ -130,9 +124,8 @@ def is_plain_softmax(spec: ModelSpec) -> bool:
             parts.append(scores - np.logaddexp.reduce(scores, 1, keepdims=True))
         found = spec.log_probs(p, tf.constant(hidden)).numpy()
     first, *within = parts
-    expected = np.hstack(
-        [first[:, :UNITS], *(first[:, UNITS + i, None] + x for i, x in enumerate(within))]
-    )
+    tails = (first[:, UNITS + i, None] + x for i, x in enumerate(within))
+    expected = np.hstack([first[:, :UNITS], *tails])
     return _difference(found, list(expected)) < IN_FLOAT32
 
 
@@ -255,8 +248,5 @@ def part_fingerprints(config: Config, spec: ModelSpec) -> dict[str, Fingerprint]
 def changed_parts(
     stored: Mapping[str, Fingerprint], config: Config, spec: ModelSpec
 ) -> list[Slot[Any]]:
-    return [
-        slot
-        for slot in PROBES
-        if slot.name in stored and not _agree(stored[slot.name], _fingerprint(slot, config, spec))
-    ]
+    slots = (slot for slot in PROBES if slot.name in stored)
+    return [x for x in slots if not _agree(stored[x.name], _fingerprint(x, config, spec))]

@@ -94,8 +94,8 @@ def _backward(masks: _LSTMInputs, matrix: Tensor, zs: Tensor, cs: Tensor, dys: T
     width = matrix.shape[0] - cs.shape[1]
 
     def step(carry: tuple[Tensor, Tensor], now: tuple[_LSTMInputs, Tensor, Tensor, Tensor]) -> Any:
-        (dh, dc) = carry
-        (masks, z, c, dy) = now
+        dh, dc = carry
+        masks, z, c, dy = now
         with tf.GradientTape() as tape:
             tape.watch([z, c])
             state = _gates(z, c, masks)
@@ -152,7 +152,7 @@ class FusedLSTM:
 
 @dataclass(frozen=True)
 class SplitBatch:
-    """A layer as two halves of the batch side by side, so that two cores need not meet at every step."""
+    """A layer as two halves of the batch in parallel, so that two cores need not synchronise at every step."""
 
     recurrence: Recurrence
     multiple: int
@@ -166,10 +166,8 @@ class SplitBatch:
         half = x.shape[1] // 2
         results = []
         for rows, own_x in zip((slice(half), slice(half, None)), tf.split(x, 2, 1), strict=True):
-            own_masks = Masks(
-                masks.lines and masks.lines._replace(keep=masks.lines.keep[:, rows]),
-                None if masks.candidate is None else masks.candidate[:, rows],
-            )
+            lines = masks.lines and masks.lines._replace(keep=masks.lines.keep[:, rows])
+            own_masks = Masks(lines, None if masks.candidate is None else masks.candidate[:, rows])
             own_state = tuple(part[rows] for part in state)
             results.append(self.recurrence(layer, p, own_x, own_state, own_masks))
         ys, states = zip(*results, strict=True)

@@ -69,7 +69,8 @@ class Cudnn:
     def __init__(self, packing: Packing, for_gradient: bool) -> None:
         self.packing = packing
         self.for_gradient = for_gradient
-        self._pack, self._project = jit_remat(self._packed), jit_remat(dense)
+        self._pack = jit_remat(self._packed)
+        self._project = jit_remat(dense)
 
     def _packed(self, p: Params, dtype: tf.DType) -> Tensor:
         parts = [tf.reshape(tf.transpose(part), [-1]) for part in self.packing.parts(p)]
@@ -83,9 +84,8 @@ class Cudnn:
         x = tf.cast(x, precision(x.dtype))
         packed = self._pack(p, x.dtype)
         if self.packing.projection:
-            y, state = self._with_projection(
-                x, packed, state, masks.lines, p[self.packing.projection]
-            )
+            projection = p[self.packing.projection]
+            y, state = self._with_projection(x, packed, state, masks.lines, projection)
         else:
             y, state = self._window(x, packed, state, masks.lines)
         return tf.cast(y, dtype), state
@@ -121,7 +121,7 @@ class Cudnn:
         self, x: Activations, packed: Tensor, state: LayerState, lines: Lines[Tensor]
     ) -> tuple[Activations, LayerState]:
         """cuDNN cannot reset the state within a row, so each line becomes a row of its own."""
-        (time, rows, width) = x.shape
+        time, rows, width = x.shape
         count = tf.size(lines.lengths)
         # A cast would take the shape to the GPU and back, or the CPU into a loop over microbatches.
         shape = tf.shape(tf.zeros([time, count, width], x.dtype), lines.places.dtype)

@@ -120,11 +120,8 @@ class Library:
 
     def __call__(self, op: str, work: int, dtype: tf.DType, *inputs: Tensor) -> Any:
         function = getattr(loaded(str(self.path)), f"lm_{op}_{self.variant.name}")
-        return function(
-            *inputs,
-            threads=max(1, min(self.threads, work // WORK_PER_THREAD)),
-            in_bfloat16=dtype == tf.bfloat16,
-        )
+        threads = max(1, min(self.threads, work // WORK_PER_THREAD))
+        return function(*inputs, threads=threads, in_bfloat16=dtype == tf.bfloat16)
 
 
 def _shaped(results: Any, *like: Tensor) -> list[Tensor]:
@@ -139,7 +136,7 @@ class NativeLSTM:
     def __call__(
         self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
     ) -> tuple[Activations, LayerState]:
-        (time, rows, _) = x.shape
+        time, rows, _ = x.shape
         none = tf.zeros([0])
         dtype = x.dtype
         keep = f32(masks.lines.keep) if masks.lines else none
@@ -186,8 +183,7 @@ class NativeSoftmax:
         targets, negatives = tf.cast(tokens.targets, tf.int32), tf.cast(negatives, tf.int32)
         work = 64 * (negatives.shape[0] or table.shape[0]) * table.shape[1]
         inputs = f32(hidden), table, bias, targets, tokens.weights, negatives, log_q
-        losses, d_hidden, d_table, d_bias = _shaped(
-            self.library("softmax", work, hidden.dtype, *inputs), targets, hidden, table, bias
-        )
+        results = self.library("softmax", work, hidden.dtype, *inputs)
+        losses, d_hidden, d_table, d_bias = _shaped(results, targets, hidden, table, bias)
         gradients = Params({cluster.table: d_table, cluster.bias: d_bias})
         return HeadResult(losses, tf.cast(d_hidden, hidden.dtype), gradients)

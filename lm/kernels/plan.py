@@ -75,9 +75,8 @@ def plan_for(device: str, config: Config, spec: ModelSpec, purpose: Purpose) -> 
     dtype = DTYPES[config.dtype] if purpose == "train" else tf.float32
     if dtype != tf.float32:
         silence_onednn(dtype)
-    kernel_check = check.KernelCheck(
-        tf.float32, purpose != "score", _drops_candidates(config, purpose)
-    )
+    with_mask = _drops_candidates(config, purpose)
+    kernel_check = check.KernelCheck(tf.float32, purpose != "score", with_mask)
     check_step(spec, kernel_check.with_mask)
     if tf.DeviceSpec.from_string(device).device_type == "GPU":
         return _on_a_gpu(device, config, spec, kernel_check, dtype)
@@ -138,20 +137,14 @@ def _on_a_gpu(
         fast = cudnn.Cudnn(packing, kernel_check.with_gradients)
         precision = cudnn.precision(dtype)
         limits = {precision: check.IN_16_BITS} | {tf.float32: CUDNN_IN_FLOAT32}
-        found = {
-            x: _cudnn_difference(fast, spec.cell, device, kernel_check._replace(dtype=x))
-            for x in limits
-        }
+        checks = {x: kernel_check._replace(dtype=x) for x in limits}
+        found = {x: _cudnn_difference(fast, spec.cell, device, checks[x]) for x in limits}
         if all(found[x] < limits[x] for x in limits):
             recurrence = fast
             summary = f"cuDNN in {precision.name} (within {found[precision]:.1e} of the equations)"
         else:
-            _note_fallback(
-                f"cuDNN on {device}",
-                spec.cell,
-                max(found.values()),
-                f" If the step is unchanged: {cudnn.ADVICE}",
-            )
+            advice = f" If the step is unchanged: {cudnn.ADVICE}"
+            _note_fallback(f"cuDNN on {device}", spec.cell, max(found.values()), advice)
     return Plan(dtype, recurrence, *_head(spec, TensorFlowSoftmax(), GPU_BLOCK_WORDS, 1), summary)
 
 
@@ -188,9 +181,8 @@ def _on_a_cpu(
             notes.append("For faster training on a CPU, run `lstm-lm-kernels` once.")
 
     recurrence: Recurrence = SplitBatch(Scan(cell, left_operand=True), CPU_TILE)
-    summary = "compiled loop" + (
-        f"; the softmax in C++ for {library.variant.name}" if library else ""
-    )
+    summary = "compiled loop"
+    summary += f"; the softmax in C++ for {library.variant.name}" if library else ""
     if check.shaped_like(cell, LSTM) and not getattr(cell, "recurrent_projection", None):
         checked = NativeLSTM(library) if library else FusedLSTM(_is_small, compiles=False)
         with tf.device("/CPU:0"):
@@ -205,11 +197,8 @@ def _on_a_cpu(
     setting = _cudnn_blocker(config, cell, kernel_check.with_mask)
     summary += f"; {setting} keeps cuDNN off" if setting else " (cuDNN on a GPU)"
 
-    tokens = (
-        config.batch_size_per_gpu * config.bptt
-        if purpose == "train"
-        else config.eval.dynamic_window
-    )
+    window_tokens = config.batch_size_per_gpu * config.bptt
+    tokens = window_tokens if purpose == "train" else config.eval.dynamic_window
     logits = tokens * (spec.layout.num_sampled or spec.layout.clusters[0].size)
     in_onednn = dtype == tf.float32 and logits >= CPU_ONEDNN_LOGITS
     softmax = NativeSoftmax(library) if library else TensorFlowSoftmax(whole_in_xla=not in_onednn)

@@ -104,10 +104,8 @@ def _products_of(cell: Cell, layer: Layer, width: int, with_mask: bool) -> _Prod
     """The fastest way that the cell's step allows."""
     matrices = frozenset(x.name for x in layer.params if x.is_matrix)
     inputs = [x.name for x in layer.params if x.role == "input_matrix"]
-    for products_plan in [
-        *(_Products(name, matrices - {name}) for name in inputs),
-        _Products(None, matrices),
-    ]:
+    with_input_matrix = [_Products(name, matrices - {name}) for name in inputs]
+    for products_plan in [*with_input_matrix, _Products(None, matrices)]:
         with suppress(Exception):
             products_plan.try_on(cell, layer, width, with_mask)
             return products_plan
@@ -117,9 +115,8 @@ def _products_of(cell: Cell, layer: Layer, width: int, with_mask: bool) -> _Prod
 def check_step(spec: ModelSpec, with_mask: bool) -> None:
     """Tell a mistake in a cell's step by its line, before a kernel buries it."""
     try:
-        _Products(None, frozenset()).try_on(
-            spec.cell, spec.layers[0], spec.settings.embedding_size, with_mask
-        )
+        plain = _Products(None, frozenset())
+        plain.try_on(spec.cell, spec.layers[0], spec.settings.embedding_size, with_mask)
     except Exception as error:
         place = failure_in(type(spec.cell).step.__code__.co_filename, error)
         raise UserError(f"{type(spec.cell).__name__}.step fails: {place}") from None
@@ -129,7 +126,8 @@ class Scan:
     def __init__(self, cell: Cell, left_operand: bool) -> None:
         self.cell = cell
         self.left_operand = left_operand
-        self.forward, self.backward = compiled(self._forward), compiled(self._backward)
+        self.forward = compiled(self._forward)
+        self.backward = compiled(self._backward)
 
     def _times(self, operand: Tensor, transposed: Tensor) -> Tensor:
         """`operand @ matrix`, given the matrix transposed."""
@@ -169,8 +167,8 @@ class Scan:
         inputs, states, _, _ = saved
 
         def step(carry: tuple[LayerState, Params], saved_now: Any) -> Any:
-            (d_state, d_vectors) = carry
-            (now, before, joined, dy) = saved_now
+            d_state, d_vectors = carry
+            now, before, joined, dy = saved_now
             products = _parted(joined, matrices, axis=1)
             operands: dict[str, Tensor] = {}
 
@@ -189,11 +187,8 @@ class Scan:
                 after = products_plan.step(self.cell, vectors, replay, now, before)
             upstream = (d_state[0] + f32(dy), *d_state[1:])
             dx, d_state, d_products, more = tape.gradient(after, sources, upstream, "zero")
-            return (d_state, map_leaves(tf.add, d_vectors, more)), (
-                dx,
-                _joined(d_products, now.x),
-                _joined(operands, now.x),
-            )
+            outputs = dx, _joined(d_products, now.x), _joined(operands, now.x)
+            return (d_state, map_leaves(tf.add, d_vectors, more)), outputs
 
         carry = map_leaves(tf.zeros_like, (tuple(part[0] for part in states), vectors))
         (_, d_vectors), by_step = scan(step, carry, saved, (inputs.x.dtype,) * 3, reverse=True)
@@ -217,18 +212,15 @@ class Scan:
         def recur(x: Tensor, matrices: Params, vectors: Params) -> Any:
             inputs = _ScanInputs(x, keep, masks.candidate)
             transposed = map_leaves(tf.transpose, matrices)
-            last, (y, states, products) = self.forward(
-                products_plan, *map_leaves(tf.stop_gradient, (inputs, transposed, vectors, state))
-            )
+            arguments = map_leaves(tf.stop_gradient, (inputs, transposed, vectors, state))
+            last, (y, states, products) = self.forward(products_plan, *arguments)
 
             def gradient(dy: Tensor, *_: Tensor) -> list[Tensor]:
                 saved = (inputs, states, products, dy)
-                d_vectors, (dx, d_products, operands) = self.backward(
-                    products_plan, matrices, vectors, saved
-                )
-                return tf.nest.flatten(
-                    (dx, _summed_over_window(matrices, operands, d_products), d_vectors)
-                )
+                d_vectors, by_step = self.backward(products_plan, matrices, vectors, saved)
+                dx, d_products, operands = by_step
+                d_matrices = _summed_over_window(matrices, operands, d_products)
+                return tf.nest.flatten((dx, d_matrices, d_vectors))
 
             return (tf.ensure_shape(y, [*x.shape[:2], state[0].shape[1]]), *last), gradient
 
@@ -250,5 +242,6 @@ def _parted(joined: Tensor, matrices: Params, axis: int) -> dict[str, Tensor]:
 
 
 def _summed_over_window(matrices: Params, operands: Tensor, d_products: Tensor) -> Params:
-    left, right = _parted(operands, matrices, axis=0), _parted(d_products, matrices, axis=1)
+    left = _parted(operands, matrices, axis=0)
+    right = _parted(d_products, matrices, axis=1)
     return Params({name: tf.matmul(left[name], right[name], transpose_a=True) for name in matrices})

@@ -82,11 +82,9 @@ class SoftmaxKernel(Protocol):
 
 
 def bias_of(params: Params, cluster: Cluster) -> Tensor:
-    return (
-        params[cluster.bias]
-        if cluster.bias in params
-        else tf.zeros(tf.shape(params[cluster.table])[:1])
-    )
+    if cluster.bias in params:
+        return params[cluster.bias]
+    return tf.zeros(tf.shape(params[cluster.table])[:1])
 
 
 def projected(params: Params, cluster: Cluster, hidden: Tensor) -> Tensor:
@@ -105,9 +103,8 @@ def loss_and_grads(
         return kernel.sampled(layout.clusters[0], first, tokens, *indices.negatives)
     if not layout.tail:
         return kernel.full(layout.clusters[0], first, tokens)
-    losses, d_hidden, gradients = kernel.prepared(_shortlist)(
-        kernel, layout.clusters, first, tokens
-    )
+    shortlist = kernel.prepared(_shortlist)
+    losses, d_hidden, gradients = shortlist(kernel, layout.clusters, first, tokens)
     for cluster, p, members in zip(layout.tail, own, indices.members, strict=True):
         more = kernel.prepared(_tail_cluster)(kernel, cluster, p, tokens, members)
         losses += more.losses
@@ -122,9 +119,8 @@ def _shortlist(
     """A target in a cluster becomes that cluster's entry, after the shortlist's words."""
     ids = tf.cast(tokens.targets, tf.int32)
     later = sum(tf.cast(ids >= cluster.start, tf.int32) for cluster in clusters[2:])
-    return kernel.full(
-        clusters[0], params, tokens._replace(targets=tf.minimum(ids, clusters[0].size) + later)
-    )
+    entries = tf.minimum(ids, clusters[0].size) + later
+    return kernel.full(clusters[0], params, tokens._replace(targets=entries))
 
 
 def _tail_cluster(
@@ -149,7 +145,8 @@ class AutodiffHead:
     """Any head, from its `token_losses`, in float32."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self._pass = spec, compiled(self._losses_and_gradients)
+        self.spec = spec
+        self._pass = compiled(self._losses_and_gradients)
 
     def __call__(self, params: Params, tokens: Tokens, indices: SoftmaxIndices) -> HeadResult:
         return self._pass(self.spec.head_params(params), tokens, indices.negatives)
@@ -166,14 +163,12 @@ class AutodiffHead:
                 tape.watch([some.hidden, weights])
                 losses = self.spec.token_losses(params, f32(some.hidden), some.targets, negatives)
             zero = tf.UnconnectedGradients.ZERO
-            d_hidden, *gradients = tape.gradient(
-                losses, [some.hidden, *weights], some.weights, zero
-            )
+            sources = [some.hidden, *weights]
+            d_hidden, *gradients = tape.gradient(losses, sources, some.weights, zero)
             return [losses, d_hidden], list(map(tf.convert_to_tensor, gradients))
 
-        (losses, d_hidden), gradients = _in_chunks(
-            chunk, tokens, weights, [tf.float32, dtype], size
-        )
+        types = [tf.float32, dtype]
+        (losses, d_hidden), gradients = _in_chunks(chunk, tokens, weights, types, size)
         return HeadResult(losses, d_hidden, Params(dict(zip(params, gradients, strict=True))))
 
 
@@ -225,9 +220,8 @@ def _full(
         return [losses, d_logits @ table], [kernel.table_gradient(d_logits, some.hidden), d_bias]
 
     tokens = tokens._replace(targets=tf.cast(tokens.targets, tf.int32))
-    (losses, d_hidden), (d_table, d_bias) = _in_chunks(
-        chunk, tokens, [table, bias], [tf.float32, dtype]
-    )
+    types = [tf.float32, dtype]
+    (losses, d_hidden), (d_table, d_bias) = _in_chunks(chunk, tokens, [table, bias], types)
     return HeadResult(losses, d_hidden, Params({cluster.table: d_table, cluster.bias: d_bias}))
 
 
@@ -270,10 +264,8 @@ def _sampled(
         products = tf.matmul(hidden, table, transpose_b=True)
         losses, d_logits, d_bias, d_target = _sampled_losses(products, bias, negatives, *others)
         d_logits = tf.cast(d_logits, dtype)
-        return [losses, d_logits @ table, d_target], [
-            kernel.table_gradient(d_logits, hidden),
-            d_bias,
-        ]
+        d_table = kernel.table_gradient(d_logits, hidden)
+        return [losses, d_logits @ table, d_target], [d_table, d_bias]
 
     per_token: tuple[Tensor, ...] = (hidden, targets, target_logits, tokens.weights)
     (losses, d_hidden, d_target), (d_table, d_bias) = _in_chunks(
@@ -363,18 +355,16 @@ def running_softmax(
         # The last block reaches back to stay whole; the words it shares are masked.
         start = tf.minimum(block * size, classes - size)
         fresh = start + tf.range(size) >= block * size
-        logits = tf.matmul(
-            hidden, tf.slice(table, [start, 0], [size, table.shape[1]]), transpose_b=True
-        )
+        vectors = tf.slice(table, [start, 0], [size, table.shape[1]])
+        logits = tf.matmul(hidden, vectors, transpose_b=True)
         logits += tf.where(fresh, tf.slice(bias, [start], [size]), -np.inf)
         new_peak = tf.maximum(peak, tf.reduce_max(logits, 1))
         added = tf.reduce_sum(tf.exp(logits - new_peak[:, None]), 1)
         return block + 1, new_peak, total * tf.exp(peak - new_peak) + added
 
     own = tf.reduce_sum(hidden * tf.gather(table, targets), 1) + tf.gather(bias, targets)
-    _, peak, total = tf.while_loop(
-        lambda i, *_: i < blocks, add_block, (0, own, tf.zeros_like(own))
-    )
+    first = 0, own, tf.zeros_like(own)
+    _, peak, total = tf.while_loop(lambda i, *_: i < blocks, add_block, first)
     return own - peak - tf.math.log(total)
 
 
@@ -386,7 +376,7 @@ def _in_parallel(splits: int, hidden: Tensor, targets: Tensor, *others: Any) -> 
 
 class SoftmaxBatch(NamedTuple):
     """Some tokens that go through one cluster's softmax together. A token's log-probability is the
-    sum over its turns."""
+    sum over its batches."""
 
     cluster: int
     tokens: NDArray[np.int64]
@@ -404,7 +394,7 @@ class ExactLogProbs(Protocol):
         """On the host: the work that scores each of the `tokens` against its target."""
 
     def __call__(self, params: Params, cluster: int, hidden: Tensor, targets: Tensor) -> Tensor:
-        """On the device: one turn."""
+        """On the device: one batch."""
 
 
 def _batches(
@@ -424,12 +414,12 @@ class PlainLogProbs:
     """Any head, from its `log_probs`."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec, self._score = spec, compiled(self._of_targets)
+        self.spec = spec
+        self._score = compiled(self._of_targets)
 
     def _of_targets(self, params: Params, hidden: Tensor, targets: Tensor) -> Tensor:
-        return tf.gather(
-            self.spec.log_probs(params, hidden), tf.cast(targets, tf.int32), batch_dims=1
-        )
+        log_probs = self.spec.log_probs(params, hidden)
+        return tf.gather(log_probs, tf.cast(targets, tf.int32), batch_dims=1)
 
     def softmax_batches(
         self, tokens: NDArray[np.int64], targets: NDArray[np.int64]
@@ -445,7 +435,7 @@ class RunningSoftmax:
     layout: Layout
     block_words: int
     token_splits: int
-    """So many shares of the tokens go side by side."""
+    """So many splits of the tokens run in parallel."""
 
     def softmax_batches(
         self, tokens: NDArray[np.int64], targets: NDArray[np.int64]

@@ -55,9 +55,8 @@ class LSTM(Gated):
 
     def params(self, width: int, units: int) -> list[Param]:
         outputs = self.state_sizes(units)["h"]
-        bias = Param(
-            "bias", (4 * units,), "bias", Filled((0, self.forget_bias, 0, 0), (-1, 1, 0, 0))
-        )
+        first_biases = Filled((0, self.forget_bias, 0, 0), (-1, 1, 0, 0))
+        bias = Param("bias", (4 * units,), "bias", first_biases)
         projection = [matrix("projection", units, outputs)] if self.recurrent_projection else []
         return [*gate_matrices(width, outputs, units, gates=4), bias, *projection]
 

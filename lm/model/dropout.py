@@ -67,9 +67,8 @@ class Dropout(NamedTuple):
         if not self.rates.candidate:
             return None
         place = f"{layer.name}/candidate"
-        return _mask_of_rows(
-            self.key, self.global_rows, place, self.rates.candidate, time, layer.units
-        )
+        rate = self.rates.candidate
+        return _mask_of_rows(self.key, self.global_rows, place, rate, time, layer.units)
 
     def penalty(self, dropped: Activations, features: Activations) -> Scalar:
         """On the last layer's size after dropout, and on its change from step to step before it."""

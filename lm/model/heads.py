@@ -107,12 +107,10 @@ class Head(Part):
 
 def logits(p: Params, hidden: Tensor, cluster: int = 0) -> Tensor:
     """`[N, words]`: each word's vector times `hidden`, plus its bias."""
-    table, bias, projection = (
-        p.get(numbered_name(x, cluster)) for x in ("table", "bias", "projection")
-    )
-    products = tf.matmul(
-        hidden if projection is None else hidden @ projection, table, transpose_b=True
-    )
+    names = (numbered_name(x, cluster) for x in ("table", "bias", "projection"))
+    table, bias, projection = map(p.get, names)
+    hidden = hidden if projection is None else hidden @ projection
+    products = tf.matmul(hidden, table, transpose_b=True)
     return products if bias is None else products + bias
 
 

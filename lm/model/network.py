@@ -75,7 +75,8 @@ class Network:
         self.spec = spec
         self.recurrence = recurrence
         self.dtype = dtype
-        self._embed, self._top = jit(self._embedded), jit(_output_layer)
+        self._embed = jit(self._embedded)
+        self._top = jit(_output_layer)
 
     @staticmethod
     @functools.lru_cache(16)
@@ -138,9 +139,7 @@ class Network:
 
 def input_names(spec: ModelSpec) -> list[str]:
     """The weights that `word_vectors` reads."""
-    tied = [
-        name for cluster in spec.layout.clusters for name in (cluster.table, cluster.projection)
-    ]
+    tied = [name for x in spec.layout.clusters for name in (x.table, x.projection)]
     return [name for name in tied if name in spec.params] if spec.settings.tied else [INPUT_TABLE]
 
 
@@ -180,9 +179,7 @@ def layer_params(layer: Layer, params: Params) -> Params:
 
 
 def zero_state(spec: ModelSpec, rows: int) -> State:
-    return tuple(
-        tuple(tf.zeros([rows, size]) for _, size in layer.state_sizes) for layer in spec.layers
-    )
+    return tuple(tuple(tf.zeros([rows, n]) for _, n in x.state_sizes) for x in spec.layers)
 
 
 def token_by_token(spec: ModelSpec) -> Network:

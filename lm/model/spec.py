@@ -192,7 +192,8 @@ def model_spec(model: Model, vocab_size: int) -> ModelSpec:
     if not model.tied:
         params.append(Param(INPUT_TABLE, (vocab_size, width), "table", Uniform(model.init_scale)))
     for number, units in enumerate(model.layers):
-        own, state = tuple(cell.params(width, units)), tuple(cell.state_sizes(units).items())
+        own = tuple(cell.params(width, units))
+        state = tuple(cell.state_sizes(units).items())
         outputs = state[0][1]
         layer = Layer(f"layer_{number}", units, own, state, model.residual and outputs == width)
         params += [dataclasses.replace(param, name=layer.full_name(param)) for param in own]
@@ -204,9 +205,8 @@ def model_spec(model: Model, vocab_size: int) -> ModelSpec:
     output = head.layout(vocab_size, width)
     for cluster in output.clusters:
         classes = output.classes(cluster)
-        params.append(
-            Param(cluster.table, (classes, cluster.width), "table", Uniform(model.init_scale))
-        )
+        shape = classes, cluster.width
+        params.append(Param(cluster.table, shape, "table", Uniform(model.init_scale)))
         if model.output_bias:
             params.append(Param(cluster.bias, (classes,), "bias", LogUnigram(cluster.number)))
         if cluster.width != width:

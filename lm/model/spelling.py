@@ -19,7 +19,7 @@ FULL_SHARE, HALVING_COUNT = 0.3, 300
 
 
 class SpellingIndex(NamedTuple):
-    """Each is `[words + 1, FEATURES]`: the last word is the spare one."""
+    """Each is `[words + 1, FEATURES]`: the last row is padding."""
 
     vectors: NDArray[np.int32]
     shares: NDArray[np.float32]
@@ -32,7 +32,8 @@ class SpellingVectors:
         self.table = spec.layout.clusters[0].table
         self._size = spec.settings.spelling_vectors
         self._spelling = spelling_of(words, counts, self._size)
-        self._sums, self.gradient = compiled(self._added), compiled(self._from_the_table)
+        self._sums = compiled(self._added)
+        self.gradient = compiled(self._from_the_table)
 
     def _of(self, words: Tensor | None) -> list[Tensor]:
         return [
@@ -46,9 +47,8 @@ class SpellingVectors:
 
     def _from_the_table(self, d_table: Tensor, words: Tensor | None) -> Tensor:
         own, shares = self._of(words)
-        return tf.math.unsorted_segment_sum(
-            f32(d_table)[:, None] * shares[..., None], own, self._size
-        )
+        d_vectors = f32(d_table)[:, None] * shares[..., None]
+        return tf.math.unsorted_segment_sum(d_vectors, own, self._size)
 
     def folded(self, params: Params, words: Tensor | None = None) -> Params:
         """The plain model's weights."""

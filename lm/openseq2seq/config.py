@@ -107,13 +107,13 @@ def read(path: Path, changes: Mapping[str, Any], mode: str) -> tuple[Config, set
         _check_keys(path, used := infer | evaluation | train)
         in_force = train | {"eval": evaluation, "infer": infer}.get(mode, {})
         settings = translate.settings(in_force, train, evaluation, infer, ours)
-        settings, idle, hint = transfer.adapted(used, train, settings)
+        settings, unused, hint = transfer.adapted(used, train, settings)
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         problem = (
             f"{error} is missing" if isinstance(error, KeyError) else f"a value is wrong: {error}"
         )
         raise UserError(f"{path}: {problem}.") from None
-    if ignored := [key for key in used if key in keys.NO_EFFECT + idle]:
+    if ignored := [key for key in used if key in keys.NO_EFFECT + unused]:
         say(f"No effect here: {', '.join(ignored)}")
     placeholders = {
         name: settings.pop(name)
@@ -140,7 +140,6 @@ def _check_filled_in(
             f"{path} leaves load_model as the placeholder {placeholders['load_model']}. Give "
             "--load_model=RUN."
         )
-    if "tokenizer.vocabulary" in placeholders and not (
-        config.load_model or config.tokenizer.vocabulary
-    ):
+    has_vocabulary = config.load_model or config.tokenizer.vocabulary
+    if "tokenizer.vocabulary" in placeholders and not has_vocabulary:
         say("lm_vocab_file is a placeholder, so the vocabulary comes from the training texts.")

@@ -20,9 +20,8 @@ FIELDS = ("text",)
 
 
 def is_openseq2seq(folder: str | Path | None) -> bool:
-    return folder is not None and all(
-        Path(folder, name).is_file() for name in ("vocab.txt", "train.ids")
-    )
+    names = "vocab.txt", "train.ids"
+    return folder is not None and all(Path(folder, name).is_file() for name in names)
 
 
 def read_vocabulary(folder: Path) -> list[str]:
@@ -30,9 +29,8 @@ def read_vocabulary(folder: Path) -> list[str]:
     path = folder / "vocab.txt"
     words = []
     with path.open("rb") as stream:
-        for number, line in enumerate(
-            reading.in_lines(reading.decoded(stream, str(path), "utf-8")), 1
-        ):
+        lines = reading.in_lines(reading.decoded(stream, str(path), "utf-8"))
+        for number, line in enumerate(lines, 1):
             fields = line.split("\t")
             if len(fields) == 3 and fields[0] == str(number - 1):
                 words.append(fields[1])
@@ -76,9 +74,7 @@ def converted(folder: Path) -> Corpus:
             writer.sizes[split] = sum(sizes, Size())
         return writer
 
-    stamps = [
-        (p.stat().st_size, p.stat().st_mtime_ns) for p in (folder / "vocab.txt", *paths.values())
-    ]
-    return cached(
-        data_folder() / "prepared" / f"openseq2seq-{digest(folder.resolve())}", stamps, build
-    )
+    stats = (path.stat() for path in (folder / "vocab.txt", *paths.values()))
+    stamps = [(x.st_size, x.st_mtime_ns) for x in stats]
+    name = f"openseq2seq-{digest(folder.resolve())}"
+    return cached(data_folder() / "prepared" / name, stamps, build)

@@ -38,10 +38,9 @@ def _processed_folder(logdir: Path, config: Config) -> Path:
     """A checkpoint holds no vocabulary. It is in the config's folder, or in one beside the logdir."""
     if processed.is_openseq2seq(config.processed_data_folder):
         return Path(str(config.processed_data_folder))
-    if config.tokenizer.vocabulary and processed.is_openseq2seq(
-        Path(config.tokenizer.vocabulary).parent
-    ):
-        return Path(config.tokenizer.vocabulary).parent
+    vocabulary = config.tokenizer.vocabulary
+    if vocabulary and processed.is_openseq2seq(Path(vocabulary).parent):
+        return Path(vocabulary).parent
     beside = [path for path in logdir.resolve().parent.iterdir() if processed.is_openseq2seq(path)]
     if len(beside) != 1:
         raise UserError(
@@ -62,13 +61,8 @@ def converted(logdir: Path, config: Config) -> RunFolder:
     best = _newest(logdir, "best_models/")
     indexes = [index for index in (_newest(logdir, "") or best, best) if index]
     stamps = [(index.resolve(), index.stat().st_mtime_ns) for index in indexes]
-    key = [
-        stamps,
-        corpus.fingerprint,
-        config.model.model_dump(),
-        config.bptt,
-        config.data.max_valid_tokens,
-    ]
+    settings = [config.model.model_dump(), config.bptt, config.data.max_valid_tokens]
+    key = [stamps, corpus.fingerprint, *settings]
     target = data_folder() / "converted" / f"{logdir.resolve().name}-{digest(key)}"
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):
@@ -79,9 +73,8 @@ def converted(logdir: Path, config: Config) -> RunFolder:
             run = RunFolder(partial)
             for number, index in enumerate(indexes):
                 prefix = str(index.with_suffix(""))
-                weights, shape = variables.converted(
-                    prefix, cast(Gated, CELL.of(config.model)).forget_bias
-                )
+                forget_bias = cast(Gated, CELL.of(config.model)).forget_bias
+                weights, shape = variables.converted(prefix, forget_bias)
                 if len(weights["output/table"]) != len(corpus.counts):
                     raise UserError(
                         f"{logdir} has a vocabulary of {len(weights['output/table']):,}, and {folder} "

@@ -1,4 +1,4 @@
-"""OpenSeq2Seq's sentiment configs: what they add to a language model's, and what they leave idle."""
+"""OpenSeq2Seq's sentiment configs: what they add to a language model's, and what they leave unused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,10 +46,8 @@ def _for_sentiment(
 ) -> dict[str, Any]:
     """From the training parameters, and the settings that they would give a language model."""
     found = {k: v for k, v in of_a_language_model.items() if effects.is_of_task(k, "classifier")}
-    found |= DATA_LAYERS[params["data_layer"]] | {
-        "task": "classifier",
-        "classifier.pooling": ["last"],
-    }
+    found |= DATA_LAYERS[params["data_layer"]]
+    found |= {"task": "classifier", "classifier.pooling": ["last"]}
     found.pop("optimizer.gradient_scale", None)
     if params.get("encoder_params/use_cell_state"):
         say(

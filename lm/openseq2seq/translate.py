@@ -83,9 +83,8 @@ def _encoder(encoder: Params) -> Settings:
     found["model.softmax"] = "sampled" if encoder.get("num_sampled") else "full"
     if encoder.get("initializer"):
         _choice("initializer", encoder["initializer"], {"random_uniform_initializer": None})
-        found["model.init_scale"] = max(
-            map(abs, _within(encoder, "initializer_params").values()), default=1
-        )
+        limits = _within(encoder, "initializer_params").values()
+        found["model.init_scale"] = max(map(abs, limits), default=1)
     if encoder.get("use_cudnn_rnn"):
         kind = encoder.get("cudnn_rnn_type") or "CudnnLSTM"
         found["model.cell"] = _choice("cudnn_rnn_type", kind, CUDNN_CELLS)
@@ -170,30 +169,22 @@ def settings(
 ) -> Settings:
     """`params` are in force for this mode; the three others hold each mode's data settings."""
     data = {f"data_layer_params/{k}": v for k, v in _within(train, "data_layer_params").items()}
-    renamed = {
-        setting: value
-        for key, setting in keys.RENAMED.items()
-        if (value := {**evaluation, **params, **data}.get(key)) not in (None, "")
-    }
+    given = {**evaluation, **params, **data}
+    renamed = {v: given[k] for k, v in keys.RENAMED.items() if given.get(k) not in (None, "")}
     if renamed.get("gpu_ids"):
         renamed.pop("num_gpus", None)
     if not renamed.get("model.num_sampled"):
         renamed.pop("model.num_sampled", None)
     found = DEFAULTS | {name: None for name in INTERVALS}
     bptt = int(flags.get("bptt", renamed.get("bptt", 64)))
-    found |= (
-        _encoder(_within(params, "encoder_params"))
-        | _optimizer(params, bptt)
-        | renamed
-        | _schedule(params)
-    )
+    found |= _encoder(_within(params, "encoder_params")) | _optimizer(params, bptt)
+    found |= renamed | _schedule(params)
     found["restore_best_checkpoint"] = "always" if found["restore_best_checkpoint"] else False
     found["dtype"] = _choice("dtype", params.get("dtype", "float32"), DTYPES)
     if pattern := params.get("freeze_variables_regex"):
         shares_a_table = params.get("data_layer", "WKTDataLayer") == "WKTDataLayer"
-        found["optimizer.freeze"] = _frozen(
-            pattern, found, bool(found["model.tied"]) and shares_a_table
-        )
+        is_tied = bool(found["model.tied"]) and shares_a_table
+        found["optimizer.freeze"] = _frozen(pattern, found, is_tied)
     for (name, tokens), mode in zip(SMALL.items(), (train, evaluation), strict=True):
         if mode.get("data_layer_params/small"):
             found[name] = tokens

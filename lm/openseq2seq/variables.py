@@ -71,10 +71,8 @@ def old_names(layers: int, cell: str, tied: bool) -> dict[str, list[str]]:
         gates, candidate = (
             f"{SCOPE}{GRU_CELL.format(i)}{part}/" for part in ("gates", "candidate")
         )
-        names[f"layer_{i}/kernel"] = names[f"layer_{i}/recurrent"] = [
-            gates + "kernel",
-            candidate + "kernel",
-        ]
+        kernels = [gates + "kernel", candidate + "kernel"]
+        names[f"layer_{i}/kernel"] = names[f"layer_{i}/recurrent"] = kernels
         names[f"layer_{i}/bias"] = [gates + "bias", candidate + "bias"]
         names[f"layer_{i}/candidate_bias"] = [candidate + "bias"]
     return names

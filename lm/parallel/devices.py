@@ -27,9 +27,8 @@ def _cpus(count: int) -> list[str]:
         tf.config.set_visible_devices([], "GPU")
         if count > 1:
             logical = [tf.config.LogicalDeviceConfiguration()] * count
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0], logical
-            )
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            tf.config.set_logical_device_configuration(cpu, logical)
     except RuntimeError:  # TensorFlow has already run something, which fixes its devices.
         if len(tf.config.list_logical_devices("CPU")) < count:
             raise UserError(
@@ -100,9 +99,8 @@ def _on_gpus(config: Config, asked: bool) -> bool:
 def for_process(config: Config) -> list[str]:
     if not _on_gpus(config, asked=bool(config.num_gpus or config.gpu_ids)):
         return _cpus(config.num_gpus or len(config.gpu_ids or [0]))
-    return _gpus(
-        config.gpu_ids or range(config.num_gpus or len(tf.config.list_physical_devices("GPU")))
-    )
+    count = config.num_gpus or len(tf.config.list_physical_devices("GPU"))
+    return _gpus(config.gpu_ids or range(count))
 
 
 def for_local_rank(config: Config, local_rank: int, local_size: int) -> list[str]:
@@ -177,7 +175,5 @@ def min_rows(config: Config, device: str | None) -> int:
 
 def peak_memory(devices: Sequence[str]) -> dict[str, float]:
     """`peak_gpu_gib` of the fullest of these; nothing on CPUs."""
-    peaks = [
-        tf.config.experimental.get_memory_info(name)["peak"] for name in devices if "GPU" in name
-    ]
+    peaks = [tf.config.experimental.get_memory_info(x)["peak"] for x in devices if "GPU" in x]
     return {"peak_gpu_gib": max(peaks) / 2**30} if peaks else {}

@@ -109,9 +109,8 @@ class Horovod(Replicas):
 
     def _on_host(self, collective: str, values: NDArray[Any], **options: Any) -> NDArray[Any]:
         with tf.device("/CPU:0"):
-            return getattr(self.hvd, collective)(
-                tf.constant(values), name=collective, **options
-            ).numpy()
+            function = getattr(self.hvd, collective)
+            return function(tf.constant(values), name=collective, **options).numpy()
 
     def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
         return self._on_host("allreduce", values, op=self.hvd.AllReduce)

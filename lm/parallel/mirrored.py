@@ -64,8 +64,8 @@ class Mirrored(_OnStrategy):
 
 
 def _meet(rank: int, processes: int) -> None:
-    """Wait until every worker has started. TensorFlow would wait for an hour while holding Python's
-    lock, where our watchdog cannot end it. They meet at the first one's address, and then free it."""
+    """Wait until every worker has started. TensorFlow would wait for an hour while holding the
+    GIL, where our watchdog cannot end it. They meet at the first one's address, and then free it."""
     cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
     host, _, port = cluster.task_address(min(cluster.jobs), 0).rpartition(":")  # chief < worker
     if rank:
@@ -85,9 +85,8 @@ class MultiWorker(_OnStrategy):
     def __init__(self, rank: int, processes: int, gpu: bool, cluster: ClusterSettings) -> None:
         _meet(rank, processes)
         kinds = tf.distribute.experimental.CommunicationImplementation
-        options = tf.distribute.experimental.CommunicationOptions(
-            implementation=kinds.NCCL if gpu and cluster.reduction == "nccl" else kinds.RING
-        )
+        kind = kinds.NCCL if gpu and cluster.reduction == "nccl" else kinds.RING
+        options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
         self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
         super().__init__(self.strategy.extended.worker_devices, rank, processes)
         self._instances = itertools.count(HOST_GROUP)

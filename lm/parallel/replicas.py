@@ -30,7 +30,7 @@ class Watchdog:
 
     @contextmanager
     def armed(self, seconds: float, message: str) -> Iterator[None]:
-        """Exit with `message` if `seconds` pass without a beat."""
+        """Exit with `message` if `seconds` pass without a heartbeat."""
         done = threading.Event()
 
         def watch() -> None:
@@ -191,9 +191,8 @@ class Replicas:
                 cause = explain(error) if isinstance(error, OSError) else str(error)
                 message = json.dumps({"error": cause}).encode()
         size = int(self.host_sum(len(message))[0])
-        reply = json.loads(
-            self._broadcast(np.frombuffer(message or bytes(size), np.uint8)).tobytes()
-        )
+        content = np.frombuffer(message or bytes(size), np.uint8)
+        reply = json.loads(self._broadcast(content).tobytes())
         if "error" in reply:
             raise UserError(reply["error"])
         return reply["result"]
@@ -218,7 +217,7 @@ def replicate(weights: Mapping[str, Any], replicas: Replicas) -> list[Params]:
 def summed_over_replicas(
     replicas: Replicas, share: Callable[[int], NDArray[np.float64]]
 ) -> NDArray[np.float64]:
-    """`share(i)` is called for each `replicas.devices[i]`, side by side."""
+    """`share(i)` is called for each `replicas.devices[i]`, in parallel."""
 
     def on_its_device(index: int) -> NDArray[np.float64]:
         with tf.device(replicas.devices[index]):

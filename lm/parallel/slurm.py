@@ -65,10 +65,8 @@ def layout(tasks: list[int], node: int, local_rank: int) -> dict[str, int]:
 def set_up_gloo() -> None:
     env = os.environ
     # SLURM_NTASKS is the allocation's, also in the shell that `salloc` starts.
-    rank, size = (
-        int(env["SLURM_PROCID"]),
-        int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"]),
-    )
+    rank = int(env["SLURM_PROCID"])
+    size = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
     nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
     tasks = slurm_tasks_by_node() or [size // nodes] * nodes
     if sum(tasks) != size or (nodes > 1 and "MASTER_ADDR" not in env):

@@ -135,14 +135,13 @@ class Checkpoints:
             ", or start a new run from best.npz with --load_model" if self.best.exists() else ""
         )
         raise Damaged(
-            f"{self.folder} has no whole checkpoint to go on from. Restore one from a copy{other_way}."
+            f"{self.folder} has no intact checkpoint to resume from. Restore one from a copy{other_way}."
         )
 
     def read_progress(self) -> dict[str, Any] | None:
-        """Of the newest that is whole."""
-        found = _first_intact(
-            [*self.steps().values(), *self.folder.glob(self.best.name)], lambda _: {}
-        )
+        """Of the newest that is intact."""
+        paths = [*self.steps().values(), *self.folder.glob(self.best.name)]
+        found = _first_intact(paths, lambda _: {})
         return found and found.progress
 
     def read_best(self) -> SavedModel | None:
@@ -167,16 +166,13 @@ class Checkpoints:
         for leftover in self.folder.glob(f"*{PARTIAL}"):
             leftover.unlink()
         progress = json.dumps({"format": FORMAT, **checkpoint.progress}).encode()
-        arrays: dict[str, Any] = {
-            "progress": np.frombuffer(progress, np.uint8),
-            **checkpoint.arrays,
-        }
+        arrays: dict[str, Any] = {"progress": np.frombuffer(progress, np.uint8)}
+        arrays |= checkpoint.arrays
         with atomic_file(self.folder / name) as out:
             np.savez(out, **arrays)
-        if keep:  # A later step can only be a damaged one, which must not push out a whole one.
-            earlier = [
-                path for step, path in self.steps().items() if step <= checkpoint.progress["step"]
-            ]
+        if keep:  # A later step can only be a damaged one, which must not push out an intact one.
+            saved = checkpoint.progress["step"]
+            earlier = [path for step, path in self.steps().items() if step <= saved]
             for path in earlier[keep:]:
                 path.unlink()
         self.after_write()
@@ -201,5 +197,5 @@ class Checkpoints:
             except OSError as error:
                 raise UserError(
                     f"Could not write a checkpoint in {self.folder}: {explain(error)} The earlier "
-                    "ones are whole, and --continue_learning goes on from them."
+                    "ones are intact, and --continue_learning resumes from them."
                 ) from None

@@ -98,12 +98,8 @@ def fingerprint(config: Config, tokenizer: Tokenizer, weights: Mapping[str, NDAr
     values = {
         k: hashlib.sha256(np.ascontiguousarray(v).data).hexdigest() for k, v in weights.items()
     }
-    text = [
-        tokenizer.kind,
-        tokenizer.tokens,
-        tokenizer.spoken.stored(),
-        bool(tokenizer.replacements),
-    ]
+    has_rules = bool(tokenizer.replacements)
+    text = [tokenizer.kind, tokenizer.tokens, tokenizer.spoken.stored(), has_rules]
     return digest([values, text, config.model.model_dump(mode="json"), config.data.sentences])
 
 
@@ -242,9 +238,8 @@ class ExportFolder:
         setting to use it."""
         kinds = ["onnx_int8"] if int8 else ["onnx", "onnx_int8"]
         names = [MODEL_FILES[x] for x in kinds if (self.path / MODEL_FILES[x]).exists()]
-        has_other_way = (
-            not int8 and (self.path / WEIGHTS).exists() and machine.installed("tensorflow")
-        )
+        has_weights = (self.path / WEIGHTS).exists()
+        has_other_way = not int8 and has_weights and machine.installed("tensorflow")
         if has_other_way and not (names and machine.installed("onnxruntime")):
             return None
         machine.require("Running an export", "onnx", "onnxruntime")

@@ -45,9 +45,8 @@ def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     score = {k: v for k, v in settings.get("score", {}).items() if v != LEGACY_WEIGHTS.get(k)}
     score["format"] = "table" if score.get("format") == "table" else None
     best: bool | str = True
-    if settings.get("tokenizer", {}).get("replacements") == list(
-        map(list, OPENSEQ2SEQ_REPLACEMENTS)
-    ):
+    replacements = settings.get("tokenizer", {}).get("replacements")
+    if replacements == list(map(list, OPENSEQ2SEQ_REPLACEMENTS)):
         best = "always" if settings.get("restore_best_checkpoint") else False
     return settings | {"score": score, "restore_best_checkpoint": best}
 
@@ -179,11 +178,11 @@ class RunFolder:
             warn(f"{checkpoints.best} is missing or damaged; using the checkpoint of step {step}.")
         elif not best and step not in checkpoints.steps():
             warn(
-                f"{checkpoints.folder} has no whole step checkpoint; using best.npz, of step {step}."
+                f"{checkpoints.folder} has no intact step checkpoint; using best.npz, of step {step}."
             )
         elif reached > step:
             warn(
-                f"The run reached step {reached}, but its newest whole checkpoint is of step {step}."
+                f"The run reached step {reached}, but its newest intact checkpoint is of step {step}."
             )
         return found
 
@@ -248,11 +247,8 @@ class RunFolder:
             "To start a new run from this one's weights, use --load_model and another --logdir."
         )
         before, now = (flatten(without_secrets(x).model_dump()) for x in (self.config, config))
-        changes = {
-            key: f"{key} was {before.get(key)}, is {now.get(key)}"
-            for key in now
-            if before.get(key) != now[key] and key not in UNSTORED
-        }
+        changed = (key for key in now if before.get(key) != now[key] and key not in UNSTORED)
+        changes = {key: f"{key} was {before.get(key)}, is {now[key]}" for key in changed}
         if fixed := [change for key, change in changes.items() if is_fixed(key, config)]:
             raise UserError(
                 f"The model or its optimizer has changed since {self.path} was saved: "
@@ -269,7 +265,7 @@ class RunFolder:
     def write(
         self, config: Config, corpus: Corpus, fingerprints: Mapping[str, Any] | None = None
     ) -> None:
-        """The settings, and the copy of the corpus unless it is there and whole."""
+        """The settings, and the copy of the corpus unless it is there and intact."""
         settings = without_secrets(config).model_dump(mode="json")
         parts = {"parts": fingerprints} if fingerprints else {}
         write_json(self.path / MANIFEST, FORMAT, with_checksum({"config": settings, **parts}))

@@ -158,7 +158,8 @@ class Mirror:
         self._sent = dict[str, object]()
         self.failure: str | None = None
         """Of the last copy."""
-        self._wanted, self._ending = threading.Event(), threading.Event()
+        self._wanted = threading.Event()
+        self._ending = threading.Event()
 
     def _connect(self) -> Remote:
         def on_progress() -> None:
@@ -174,9 +175,8 @@ class Mirror:
         check_format(owner.get("format", FORMAT), FORMAT, Path(OWNER))
         files = set(remote.names()) - SIDE_FILES
         checkpoints = remote.names("checkpoints") if "checkpoints" in files else []
-        return MirrorState(
-            by_step(checkpoints), owner.get("id"), "best.npz" in checkpoints, bool(files)
-        )
+        has_best = "best.npz" in checkpoints
+        return MirrorState(by_step(checkpoints), owner.get("id"), has_best, bool(files))
 
     def _in_background(self, work: Callable[[], Any]) -> "Future[Any]":
         """On a thread that a silent store cannot keep the process alive by."""
@@ -208,18 +208,15 @@ class Mirror:
         progress of a state that an elastic job has in memory."""
         run = self.run
         url = self.url
-        if (
-            "://" not in url.removeprefix("file://")
-            and run.path.resolve() == Path(url.removeprefix("file://")).resolve()
-        ):
+        path = url.removeprefix("file://")
+        if "://" not in path and run.path.resolve() == Path(path).resolve():
             raise UserError("The mirror is the run folder itself. Choose another --mirror.")
         run.continues("auto" if continue_learning else False, check_empty)
         own = remembered or run.checkpoints.read_progress()
         self.id = (own and own.get("mirror_id")) or self.id
         try:
-            state: MirrorState = self._wait_for(
-                self._in_background(self._read_state), ANSWER_SECONDS
-            )
+            answer = self._in_background(self._read_state)
+            state: MirrorState = self._wait_for(answer, ANSWER_SECONDS)
         except (ImportError, ValueError) as error:
             raise UserError(f"The mirror {url} cannot be used: {error}") from None
         except UserError:
@@ -280,7 +277,7 @@ class Mirror:
             self._sent.clear()
             remote.put(OWNER, io.BytesIO(json.dumps({"format": FORMAT, "id": self.id}).encode()))
         self._is_ours = False
-        (step, newest) = next(iter(steps.items()))
+        step, newest = next(iter(steps.items()))
         for path in [*(home / "corpus").iterdir(), home / MANIFEST, home / METRICS, home / BEST]:
             if path.exists():
                 self._send_file(remote, path)

@@ -106,13 +106,9 @@ def write_report(run: RunFolder, config: Config, page: Page, in_use: metrics.Rec
     def curves(
         name: str, splits: Sequence[str], turned: Callable[[float], float] = float
     ) -> dict[str, Series]:
+        having = [x for x in records if x.get(name) is not None]
         return {
-            split: [
-                (x["step"], turned(x[name]))
-                for x in records
-                if x["split"] == split and x.get(name) is not None
-            ]
-            for split in splits
+            s: [(x["step"], turned(x[name])) for x in having if x["split"] == s] for s in splits
         }
 
     html = TEMPLATES.get_template(page.template).render(

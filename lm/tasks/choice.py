@@ -37,9 +37,8 @@ def check_parts(run: ModelFolder, config: Config, groups: Collection[str] = ("mo
         name = getattr(getattr(config, slot.group), slot.key)
         group = getattr(then, slot.group).model_copy(update={slot.key: name})
         then = then.model_copy(update={slot.group: group})
-    for slot in changed_parts(
-        stored, then, task_type(then).spec_for(then, len(run.tokenizer), len(run.classes))
-    ):
+    spec = task_type(then).spec_for(then, len(run.tokenizer), len(run.classes))
+    for slot in changed_parts(stored, then, spec):
         raise UserError(
             f"{slot.name}={getattr(getattr(config, slot.group), slot.key)} does not compute what it "
             f"did when {run.path} was trained. Restore that code. To try the new code, give its class "

@@ -36,9 +36,8 @@ class LanguageModelTask(Task):
         super().__init__(config, corpus, replicas)
         layout = self.spec.layout
         is_full = config.model.softmax in HEAD.ours and not (layout.tail or layout.num_sampled)
-        self.head = (
-            f"{'full' if is_full else config.model.softmax} softmax over {layout.vocab_size:,}"
-        )
+        kind = "full" if is_full else config.model.softmax
+        self.head = f"{kind} softmax over {layout.vocab_size:,}"
         self.starts_trained = bool(config.load_model)
         if config.eval.carry_state and not config.data.sentences:
             self.validation_rows = min(self.validation_rows, config.eval.streams)
@@ -103,6 +102,5 @@ class LanguageModelTask(Task):
             bits = -self._evaluator.scorer.log_probs(params, ids, segments) / math.log(2)
         scored = [(tokenizer.tokens[x], own) for x, own in zip(ids, bits.tolist(), strict=True)]
         lines = [scored[start:stop] for start, stop in segments if ids[start] != tokenizer.eos]
-        return Page(
-            "tasks/language_model.html", {"lines": lines, "spaced": tokenizer.kind == "word"}
-        )
+        values = {"lines": lines, "spaced": tokenizer.kind == "word"}
+        return Page("tasks/language_model.html", values)

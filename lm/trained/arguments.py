@@ -119,9 +119,8 @@ def _items_of(validator: Validator, is_lazy: bool) -> Validator:
         items = (validator.apply(x, f"Item {n} of {name}") for n, x in enumerate(values, 1))
         return items if is_lazy and not isinstance(values, list | tuple) else list(items)
 
-    return Validator(
-        f"a list of {validator.many}", f"lists of {validator.many}", _has_items, convert
-    )
+    many = validator.many
+    return Validator(f"a list of {many}", f"lists of {many}", _has_items, convert)
 
 
 def _validator(annotation: Any) -> Validator:
@@ -161,9 +160,8 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
         bound = signature.bind(*args, **kwargs)
         for name, value in bound.arguments.items():
             if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
-                bound.arguments[name] = {
-                    k: validator_of(name).apply(v, k) for k, v in value.items()
-                }
+                check = validator_of(name).apply
+                bound.arguments[name] = {k: check(v, k) for k, v in value.items()}
             else:
                 bound.arguments[name] = validator_of(name).apply(value, name)
         return function(*bound.args, **bound.kwargs)

@@ -77,9 +77,8 @@ class OpenModel(ABC):
         return self
 
     def _with(self, group: str, settings: Mapping[str, Any]) -> Config:
-        plain = {
-            k: str(v) if isinstance(v, Path) else v for k, v in settings.items() if v is not None
-        }
+        given = {k: v for k, v in settings.items() if v is not None}
+        plain = {k: str(v) if isinstance(v, Path) else v for k, v in given.items()}
         return override(self.config, {f"{group}.{name}": value for name, value in plain.items()})
 
     @cached_property
@@ -113,9 +112,8 @@ class OpenModel(ABC):
         if self._onnx:
             from lm.inference.onnx_engine import OnnxEngine
 
-            return OnnxEngine(
-                cast(Path, self._onnx.model), self._tokenizer, self.config.data.sentences
-            )
+            path = cast(Path, self._onnx.model)
+            return OnnxEngine(path, self._tokenizer, self.config.data.sentences)
         if self.config.use_int8:
             raise UserError(
                 f"int8 is for an export folder, such as {self.folder.path / 'export'}, and this is a run's."
@@ -147,7 +145,6 @@ class OpenModel(ABC):
     ) -> dict[str, Any]:
         if is_the_test and replicas.is_chief:
             with suppress(OSError):  # A run folder may be read-only.
-                metrics.append(
-                    self.folder.as_run("").metrics, {"step": self._stored.step, **result}
-                )
+                record = {"step": self._stored.step, **result}
+                metrics.append(self.folder.as_run("").metrics, record)
         return result | {"rank": replicas.rank}

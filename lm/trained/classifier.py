@@ -111,14 +111,13 @@ class Classifier(OpenModel):
         from lm.tasks.classifier import labelled
         from lm.tasks.classifier.passes import TextReader, accuracy
 
-        texts = (
-            labelled.from_input(str(input), config, tokenizer, self.classes)
-            if input
-            else self.folder.as_run("Evaluation on a split").corpus.examples(split)
-        )
+        if input:
+            texts = labelled.from_input(str(input), config, tokenizer, self.classes)
+        else:
+            texts = self.folder.as_run("Evaluation on a split").corpus.examples(split)
         warn_if_unknown(tokenizer, np.bincount(texts.ids), str(input or f"the {split} split"))
         spec = classifier_spec(config, len(tokenizer), len(self.classes))
         with self._on_replicas(config, spec) as (replicas, params):
-            reading = TextReader(config, spec, tokenizer.eos, replicas.devices[0])
-            result = accuracy(reading, replicas, params, texts, str(input or split))
+            reader = TextReader(config, spec, tokenizer.eos, replicas.devices[0])
+            result = accuracy(reader, replicas, params, texts, str(input or split))
         return self._evaluated(result, replicas, split == "test" and not input)

@@ -132,14 +132,11 @@ class LanguageModel(OpenModel):
     def score_stream(self, lines: Iterable[str], *, entropy: bool = False) -> Iterator[LineScore]:
         """`score` for input of any length: results come in order, a batch at a time."""
         for line in self._scorer_for(self.config, entropy)(lines):
-            entropies = (
-                [None] * len(line.tokens)
-                if line.predictions is None
-                else line.predictions[:, 0].tolist()
-            )
-            tokens = map(
-                TokenScore, line.tokens, line.log_probs.tolist(), line.unknown.tolist(), entropies
-            )
+            entropies = [None] * len(line.tokens)
+            if line.predictions is not None:
+                entropies = line.predictions[:, 0].tolist()
+            columns = line.tokens, line.log_probs.tolist(), line.unknown.tolist(), entropies
+            tokens = map(TokenScore, *columns)
             yield LineScore(line.text, line.log_prob, list(tokens), line.unseen_words)
 
     @overload
@@ -199,7 +196,8 @@ class LanguageModel(OpenModel):
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Read one id for each row; give the next token's `[batch, vocabulary]` log-probabilities
         and the new state. A line begins with `eos_id` and `initial_state`."""
-        ids, state = np.asarray(ids), np.asarray(state, np.float32)
+        ids = np.asarray(ids)
+        state = np.asarray(state, np.float32)
         if ids.ndim != 1 or state.shape != self.initial_state(len(ids)).shape:
             raise UserError(
                 "step takes ids of shape [batch], and a state like initial_state(batch)."
@@ -337,14 +335,11 @@ class LanguageModel(OpenModel):
     def infer_lines(self, prompt: str | None, input: str | Path | None) -> Iterator[str]:
         config = self.config
         given = config.generate.prompts if prompt is None else [prompt]
-        prompts = [
-            reading.text_value(x, "prompt", "The command")
-            for x in (inputs.items(input, config) if input else given)
-        ]
+        texts = inputs.items(input, config) if input else given
+        prompts = [reading.text_value(x, "prompt", "The command") for x in texts]
         settings = config.generate.model_dump(exclude={"prompts"})
-        return (
-            self.generate(x, seed=config.random_seed + n, **settings) for n, x in enumerate(prompts)
-        )
+        numbered = enumerate(prompts, config.random_seed)
+        return (self.generate(x, seed=seed, **settings) for seed, x in numbered)
 
     def classify(self, texts: object) -> NoReturn:
         """Only a `Classifier` does."""

@@ -72,11 +72,8 @@ def _check_ranks_agree(
     """Ranks that differ would wait for each other for ever, or silently drift apart."""
     values = flatten(config.model_dump(mode="json"))
     own = {k: v for k, v in values.items() if options.mode in modes_of(k) and k not in PER_RANK}
-    own |= {
-        "mode": options.mode,
-        "corpus": corpus.fingerprint,
-        "load_model": bool(config.load_model),
-    }
+    own |= {"mode": options.mode, "corpus": corpus.fingerprint}
+    own["load_model"] = bool(config.load_model)
     chief = replicas.from_chief(lambda: own)
     differing = replicas.host_sum([own.get(name, value) != value for name, value in chief.items()])
     if names := [name for name, count in zip(chief, differing, strict=True) if count]:

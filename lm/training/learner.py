@@ -58,9 +58,7 @@ class Learner:
         self.train_step = TrainStep(config, self.task, self.plan, replicas, self.spelling)
         weights = weights or initial_params(spec, corpus.counts, config.random_seed)
         first_state = functools.partial(initial_state, config, spec, weights, self.sharding)
-        self.variables = [
-            Variables(spec, device, first_state, self.spelling) for device in replicas.devices
-        ]
+        self.variables = [Variables(spec, x, first_state, self.spelling) for x in replicas.devices]
         self.in_step = False
         self._graphs: dict[object, Any] = {}
 
@@ -116,9 +114,8 @@ class Learner:
         loss_sum, steps, grad_norm = (float(each.numpy()) for each in state.log)
         updates, skipped, in_a_row, _ = (int(each.numpy()) for each in state.counters)
         scale = float(loss_scale_of(self.config, state.scaler))
-        return StepMetrics(
-            loss_sum / steps if steps else math.nan, grad_norm, scale, updates, skipped, in_a_row
-        )
+        loss = loss_sum / steps if steps else math.nan
+        return StepMetrics(loss, grad_norm, scale, updates, skipped, in_a_row)
 
     def clear_log(self) -> None:
         for variables in self.variables:
@@ -130,9 +127,8 @@ class Learner:
         return [each.model() for each in self.variables]
 
     def model_on_host(self) -> HostParams:
-        return HostParams(
-            {name: value.numpy() for name, value in self.variables[0].model().items()}
-        )
+        model = self.variables[0].model()
+        return HostParams({name: value.numpy() for name, value in model.items()})
 
     def training_state(self, everywhere: bool = False) -> Arrays:
         """Every process must call this. The chief gets the whole state, with all rows' in order."""

@@ -63,11 +63,12 @@ class Stopper:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self._steps, self._interval = 0, 0.0  # Ranks that have just joined vote at the first step.
+        # Ranks that have just joined vote at the first step.
+        self._steps = 0
+        self._interval = 0.0
         in_main = threading.current_thread() is threading.main_thread()
-        heard = [
-            x for x in SIGNALS if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN
-        ]  # nohup
+        # Under nohup, SIGHUP stays ignored.
+        heard = [x for x in SIGNALS if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN]
         before = {number: signal.signal(number, self._note) for number in heard if in_main}
         try:
             yield
@@ -91,14 +92,9 @@ class Stopper:
             return None
         now = time.monotonic()
         proposal = min(2 * self._steps, VOTE_SECONDS * self._steps / max(now - self._voted, 1e-6))
-        votes = [
-            now > self._deadline,
-            replicas.must_regroup(),
-            proposal if replicas.is_chief else 0,
-        ]
-        late, regroup, self._interval, *heard = replicas.host_sum(
-            votes + [x in self._signals for x in SIGNALS]
-        )
+        votes = [now > self._deadline, replicas.must_regroup(), proposal * replicas.is_chief]
+        votes += [x in self._signals for x in SIGNALS]
+        late, regroup, self._interval, *heard = replicas.host_sum(votes)
         self._signals += [x for x, ranks in zip(SIGNALS, heard, strict=True) if ranks]
         self._steps = 0
         self._voted = now

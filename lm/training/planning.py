@@ -1,6 +1,7 @@
 """What a run will need: memory, disk and time."""
 
 import math
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -99,11 +100,8 @@ class Footprint:
         tokens = rows * parts.inputs.shape[-2]
         units = [layer.units for layer in spec.layers]
         padded = tokens
-        saved = (
-            SAVED * value
-            if spec.settings.cell == "lstm"
-            else OTHER_CELLS_SAVED * (value + FLOAT) / 2
-        )
+        is_lstm = spec.settings.cell == "lstm"
+        saved = SAVED * value if is_lstm else OTHER_CELLS_SAVED * (value + FLOAT) / 2
         if runs_in_cudnn(self.config, spec):
             value = FLOAT if self.config.dtype == "mixed_bfloat16" else value
             saved = SAVED * value
@@ -123,11 +121,8 @@ class Footprint:
         tables = classes * layout.clusters[0].width
         if not layout.num_sampled:
             tables = sum(cluster.size * cluster.width for cluster in layout.clusters)
-        return (
-            2 * value * logits
-            + (value + 2 * FLOAT) * tables
-            + 4 * FLOAT * tokens * layout.clusters[0].width
-        )
+        hidden = 4 * FLOAT * tokens * layout.clusters[0].width
+        return 2 * value * logits + (value + 2 * FLOAT) * tables + hidden
 
     @property
     def validation(self) -> float:
@@ -135,9 +130,8 @@ class Footprint:
         spec = self.spec
         rows = self.validation_rows
         layers = rows * LONG_WINDOW * BACKWARD_WORK * max(layer.units for layer in spec.layers)
-        logits = MANY_TOKENS * min(
-            GPU_BLOCK_WORDS, max((x.size for x in spec.softmaxes), default=0)
-        )
+        words = max((x.size for x in spec.softmaxes), default=0)
+        logits = MANY_TOKENS * min(GPU_BLOCK_WORDS, words)
         outputs = 2 * HELD_TOKENS * spec.layers[-1].units + logits
         copied = sum(map(spec.size, spec.sparse))
         return FLOAT * (copied + max(layers, outputs))
@@ -150,11 +144,7 @@ class Footprint:
         config = self.config
         saves = 1
         if config.save_checkpoint_steps:
-            saves = (
-                math.ceil(steps / config.save_checkpoint_steps)
-                if steps
-                else config.num_checkpoints + 1
-            )
+            saves = math.ceil(steps / config.save_checkpoint_steps) if steps else sys.maxsize
         return self.checkpoint * min(saves, config.num_checkpoints + 1) + self.model * validates
 
     def advice(self, capacity: int | None, validates: bool) -> str:
@@ -167,9 +157,9 @@ class Footprint:
         # Where the estimate says that it fits already, something else holds a part of the memory.
         most = rows - 1 if self.state + self.step(rows) > usable else rows // 2
         fitting = next((x for x in range(most, 0, -1) if self.state + self.step(x) <= usable), 0)
-        others = ["--dtype=mixed"] * (config.dtype == "float32" and capacity is not None)
+        others = ["--dtype=mixed"] if config.dtype == "float32" and capacity is not None else []
         is_large = sum(x.size for x in self.spec.softmaxes) > 2 * SampledSoftmax().num_sampled
-        others += ["--model.softmax=sampled"] * (config.model.softmax == "full" and is_large)
+        others += ["--model.softmax=sampled"] if config.model.softmax == "full" and is_large else []
         also = f" {' or '.join(others)} would save memory too." if others else ""
         if not fitting:
             return (
@@ -236,9 +226,8 @@ class Deadline(NamedTuple):
         """The run's length, if each further step takes so many seconds."""
         left = learner.replicas.from_chief(lambda: self.time - time.perf_counter())
         left = max(left, least_seconds)
-        for at in validation_steps(
-            learner.config, learner.steps_per_epoch, done + int(left / step)
-        ):
+        last = done + int(left / step)
+        for at in validation_steps(learner.config, learner.steps_per_epoch, last):
             if at > done and (at - done) * step + self.validation < left:
                 left -= self.validation
         return done + left / step
@@ -354,9 +343,8 @@ def forecast(config: Config, corpus: Corpus, validates: bool) -> dict[str, Any]:
     tokens_per_step = pipeline.sharding.global_batch * pipeline.tokens_per_row
     steps: int | None = total_steps(config, pipeline.steps_per_epoch)
     if config.train_minutes:
-        in_time = speed and math.ceil(
-            60 * config.train_minutes / speed.seconds_per_token / tokens_per_step
-        )
+        seconds = 60 * config.train_minutes
+        in_time = speed and math.ceil(seconds / speed.seconds_per_token / tokens_per_step)
         capped = steps if config.max_steps or config.num_epochs else None
         steps = min(filter(None, [in_time, capped]), default=None)
     min_rows = devices.min_rows(config, speed.device if speed else None)

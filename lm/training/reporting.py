@@ -98,9 +98,8 @@ def print_summary(learner: Learner, mode: str) -> None:
             f"; this is rank {replicas.rank} of size {replicas.processes}: each rank is a process "
             f"with {len(replicas.devices)} of the replicas, and rank 0 alone writes"
         )
-    precision = {"mixed": "mixed float16", "mixed_bfloat16": "mixed bfloat16"}.get(
-        config.dtype, "float32"
-    )
+    mixed = {"mixed": "mixed float16", "mixed_bfloat16": "mixed bfloat16"}
+    precision = mixed.get(config.dtype, "float32")
     if config.scales_loss:
         precision += f", loss scaling {config.loss_scaling}"
     spec = learner.spec
@@ -110,9 +109,8 @@ def print_summary(learner: Learner, mode: str) -> None:
     notes = [spec.layout.note, learner.plan.note]
     if model.residual and not any(layer.residual for layer in spec.layers):
         notes.append("model.residual has no effect: no layer's output is as wide as its input.")
-    reached = (
-        re.match(config.optimizer.l2_variables, x.name) for x in spec.params.values() if x.is_matrix
-    )
+    matrices = (x.name for x in spec.params.values() if x.is_matrix)
+    reached = (re.match(config.optimizer.l2_variables, name) for name in matrices)
     if config.optimizer.l2 and not any(reached):
         notes.append(
             "optimizer.l2 has no effect: optimizer.l2_variables matches no matrix or table."
@@ -138,9 +136,8 @@ def print_summary(learner: Learner, mode: str) -> None:
     min_rows = devices.min_rows(config, replicas.devices[0])
     warn_of_waste(config, learner.sharding, learner.total_steps, min_rows)
     waits = config.averaging.kind == "asgd" and config.averaging.start_step is None
-    if mode == "train" and (
-        waits or config.schedule.plateau_patience or config.schedule.stop_patience
-    ):
+    is_patient = config.schedule.plateau_patience or config.schedule.stop_patience
+    if mode == "train" and (waits or is_patient):
         warn("Plateaus, early stopping and asgd's trigger need validation: use --mode=train_eval.")
 
 
@@ -166,9 +163,8 @@ def warn_of_waste(config: Config, sharding: Sharding, steps: int | None, min_row
 
 
 def progress_line(learner: Learner, step: int, status: str, speed: Mapping[str, Any]) -> str:
-    tokens_left = (
-        (learner.total_steps - step) * learner.global_batch * learner.pipeline.tokens_per_row
-    )
+    steps_left = learner.total_steps - step
+    tokens_left = steps_left * learner.global_batch * learner.pipeline.tokens_per_row
     parts = [
         f"step {step}/{learner.total_steps}",
         status,

@@ -143,11 +143,9 @@ def _global_batch_size(
             f"The run was saved at a global batch of {rows} rows, and this one is {now}. Give "
             f"--global_batch_size={rows}, or start a new run from its weights with --load_model."
         )
-    cause = (
-        f"and not the config's {now:,}"
-        if config.global_batch_size
-        else f"now on {replicas} replicas"
-    )
+    cause = f"now on {replicas} replicas"
+    if config.global_batch_size:
+        cause = f"and not the config's {now:,}"
     say(f"Keeping the run's global batch of {rows:,} rows, {cause}.")
     return rows
 
@@ -173,11 +171,8 @@ def _read(
         newest = run.checkpoints.read_training_state()
     if newest:
         rows = global_batch_of(newest.arrays)
-        stored = (
-            config.model_copy(update={"global_batch_size": rows})
-            if elastic.checkpoint
-            else run.config
-        )
+        in_memory = config.model_copy(update={"global_batch_size": rows})
+        stored = in_memory if elastic.checkpoint else run.config
         size = _global_batch_size(config, stored, rows, replicas.count, options)
         return ResumeState(newest.progress, list(changes), size), newest.arrays
     if continues:

@@ -130,7 +130,7 @@ def next_scaler(config: Config, old: Scaler, gradients: Params, finite: Scalar) 
 # Touched rows. With a sampled softmax, a step reads and moves only some rows of the *sparse* weights.
 #
 # They are gathered before the step and scattered back after it, outside XLA, so no compiled function
-# takes a whole table. Each such weight ends with a *spare* row, at which padding points.
+# takes a whole table. Each such weight ends with a *padding row*, at which padded ids point.
 #
 # Weight decay and averaging would move every row, so the others catch up later, exactly. While a row
 # gets no gradient, each step does  w <- f w  and  average <- d average + (1 - d) w.  `LazyUpdates` keeps
@@ -176,14 +176,11 @@ class SparseRows:
         self, values: Mapping[str, Any], keys: Any, gather: Callable[[Any], Tensor]
     ) -> Any:
         """The `TrainState` of the rows that `gather` picks, caught up."""
-        state = map_leaves(
-            lambda key: gather(values[key]) if key in self.keys else values[key], keys
-        )
+        state = map_leaves(lambda k: gather(values[k]) if k in self.keys else values[k], keys)
         if not (state.lazy and (lagging := self._trained)):
             return state
-        params, average = _caught_up(
-            lagging, subset(state.params, lagging), subset(state.average, lagging), state.lazy
-        )
+        stale = subset(state.params, lagging), subset(state.average, lagging)
+        params, average = _caught_up(lagging, *stale, state.lazy)
         return state._replace(params=state.params | params, average=state.average | average)
 
     def write(self, key: str, variable: tf.Variable, new: Tensor, touched: Tensor | None) -> None:
@@ -215,7 +212,8 @@ def _caught_up(
 ) -> tuple[Params, Params]:
     """The present `params` and `average` of the words that `lazy.last_update` belong to."""
     now, last_update = lazy
-    decayed, kept = tf.exp(now[0] - last_update[:, 0]), tf.exp(now[1] - last_update[:, 1])
+    decayed = tf.exp(now[0] - last_update[:, 0])
+    kept = tf.exp(now[1] - last_update[:, 1])
     added = decayed * now[2] - kept * last_update[:, 2]
     new_params, new_average = Params({}), Params({})
     for name, weight in params.items():
@@ -224,7 +222,8 @@ def _caught_up(
             old_share = f32(kept)[:, None]
             new_share = f32(added)[:, None]
         else:
-            old_share, new_share = f32(kept), f32(1 - kept)
+            old_share = f32(kept)
+            new_share = f32(1 - kept)
         if name in average:
             new_average[name] = old_share * average[name] + new_share * weight
     return new_params, new_average
@@ -257,13 +256,8 @@ def initial_state(
     trained = trained_names(config, spec)
     averages = config.averaging.kind != "none"
     optimizer = OPTIMIZER.of(config.optimizer)
-    moments = {
-        name: {
-            kind: tf.zeros_like(params[name])
-            for kind in optimizer.moment_names(spec.in_training[name])
-        }
-        for name in trained
-    }
+    moment_names = {name: optimizer.moment_names(spec.in_training[name]) for name in trained}
+    moments = {x: {kind: tf.zeros_like(params[x]) for kind in moment_names[x]} for x in trained}
     is_lazy = spec.sparse and (averages or config.optimizer.decay)
     rows = [sharding.microbatches, sharding.microbatch_rows]
     return TrainState(
@@ -291,9 +285,8 @@ def in_place(function: F) -> F:
     @compiled
     def changes(state: TrainState, *arguments: Any) -> list[Tensor | None]:
         values = map_leaves(tf.convert_to_tensor, state)
-        leaves = zip(
-            *map(tf.nest.flatten, (state, values, function(values, *arguments))), strict=True
-        )
+        changed = function(values, *arguments)
+        leaves = zip(*map(tf.nest.flatten, (state, values, changed)), strict=True)
         results: list[Tensor | None] = []
         for variable, old, new in leaves:
             if new is not old and isinstance(variable, tf.Variable):
@@ -366,14 +359,13 @@ class Variables:
     def model(self, values: Values | None = None) -> Params:
         """The weights to evaluate: averaged, and caught up. The state itself is left as it is."""
         with tf.device(self.device):
-            state = self.rows.gathered(
-                values or self.by_key, self.keys._replace(moments={}), without_padding_row
-            )
+            keys = self.keys._replace(moments={})
+            state = self.rows.gathered(values or self.by_key, keys, without_padding_row)
             params = Params(map_leaves(tf.convert_to_tensor, state.params | state.average))
             return self.spelling.folded(params) if self.spelling else params
 
     def to_host(self) -> Arrays:
-        """Copies, without the spare rows and the carried state."""
+        """Copies, without the padding rows and the carried state."""
         keys = (key for key in self.by_key if key not in self.carried_keys)
         arrays = {key: np.asarray(self.by_key[key].numpy()) for key in keys}
         return arrays | {key: without_padding_row(arrays[key]) for key in self.rows.keys}
@@ -390,8 +382,6 @@ class Variables:
         with tf.device(self.device):
             for key, variable in self.by_key.items():
                 value = tf.constant(arrays[key], variable.dtype)
-                variable.assign(
-                    with_padding_row(value)
-                    if key in self.rows.keys
-                    else tf.reshape(value, variable.shape)
-                )
+                if key in self.rows.keys:
+                    value = with_padding_row(value)
+                variable.assign(tf.reshape(value, variable.shape))

@@ -78,12 +78,8 @@ class TrainStep:
             def weighted(x: Tensor) -> Tensor:
                 return x if microbatch.row_weights is None else x * microbatch.row_weights
 
-            dropout = Dropout(
-                self.config.dropout,
-                batch.dropout_key,
-                microbatch.global_rows,
-                microbatch.row_weights,
-            )
+            which_rows = microbatch.global_rows, microbatch.row_weights
+            dropout = Dropout(self.config.dropout, batch.dropout_key, *which_rows)
             result = self.objective(
                 params, microbatch, batch.sample, before, dropout, weighted(weight), exchange
             )
@@ -295,18 +291,14 @@ def _ema_decay(settings: Averaging, count: Scalar, begun: Scalar) -> tuple[Scala
 
 
 def _with_skip(counters: Counters, skipped: Scalar) -> Counters:
-    return counters._replace(
-        skipped=counters.skipped + skipped,
-        skipped_in_a_row=(counters.skipped_in_a_row + 1) * skipped,
-    )
+    in_a_row = (counters.skipped_in_a_row + 1) * skipped
+    return counters._replace(skipped=counters.skipped + skipped, skipped_in_a_row=in_a_row)
 
 
 def _with_loss(log: Log, loss: Scalar) -> Log:
     counted = tf.math.is_finite(loss)
-    return log._replace(
-        loss_sum=log.loss_sum + tf.cast(tf.where(counted, loss, 0.0), tf.float64),
-        steps=log.steps + tf.cast(counted, tf.float64),
-    )
+    loss_sum = log.loss_sum + tf.cast(tf.where(counted, loss, 0.0), tf.float64)
+    return log._replace(loss_sum=loss_sum, steps=log.steps + tf.cast(counted, tf.float64))
 
 
 UPDATE_SETTINGS = {

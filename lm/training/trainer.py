@@ -103,9 +103,8 @@ class Trainer:
         return {"step": progress.step, "stopped": stopped, **validation, **of_the_best}
 
     def _is_finished(self) -> bool:
-        return self.progress.step >= self.learner.total_steps or self.progress.stops_early(
-            self.config
-        )
+        progress = self.progress
+        return progress.step >= self.learner.total_steps or progress.stops_early(self.config)
 
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.progress.step % interval == 0
@@ -172,9 +171,8 @@ class Trainer:
         while True:
             sent = copy.copy(progress)
             steps = range(progress.step, self.learner.total_steps)
-            for step_input in self.learner.feed(
-                steps, functools.partial(self.learner.controls, sent)
-            ):
+            controls_at = functools.partial(self.learner.controls, sent)
+            for step_input in self.learner.feed(steps, controls_at):
                 yield step_input
                 if controlled_by(progress) != controlled_by(sent):
                     break
@@ -187,14 +185,9 @@ class Trainer:
         speed = self.meter.read()
         progress.seconds += speed["seconds"]
         lengths = learner.total_steps, learner.steps_per_epoch
-        record = {
-            "step": progress.step,
-            "split": "train",
-            **metrics._asdict(),
-            "learning_rate": learning_rate(
-                self.config, progress.step - 1, *lengths, progress.rate_factor
-            ),
-        }
+        rate = learning_rate(self.config, progress.step - 1, *lengths, progress.rate_factor)
+        record = {"step": progress.step, "split": "train", **metrics._asdict()}
+        record["learning_rate"] = rate
         del record["skipped_in_a_row"]
         record["epoch"] = progress.step / learner.steps_per_epoch
         self._record(record | speed | {"seconds": progress.seconds})

@@ -21,7 +21,7 @@ _recent: deque[logging.LogRecord] = deque(maxlen=100)
 
 class _Labelled(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        label = f"{record.levelname.title()}: " * (record.levelno >= logging.WARNING)
+        label = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
         return label + record.getMessage()
 
 
@@ -95,11 +95,8 @@ def copied_to(path: Path) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            log.handle(
-                logging.makeLogRecord(
-                    {"msg": redact(f"Error: {error}"), "levelno": 0, "levelname": ""}
-                )
-            )
+            line = {"msg": redact(f"Error: {error}"), "levelno": 0, "levelname": ""}
+            log.handle(logging.makeLogRecord(line))
             raise
         finally:
             LOGGER.removeHandler(log)
@@ -113,9 +110,8 @@ def discard(stream: IO[str]) -> None:
 def shows_bars() -> bool:
     is_wanted = _TO_STDERR in LOGGER.handlers and LOGGER.isEnabledFor(logging.INFO)
     # The runtime package lacks rich.
-    return (
-        is_wanted and not _muted and sys.stderr.isatty() and bool(importlib.util.find_spec("rich"))
-    )
+    has_rich = bool(importlib.util.find_spec("rich"))
+    return is_wanted and not _muted and sys.stderr.isatty() and has_rich
 
 
 @contextmanager

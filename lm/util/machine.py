@@ -71,12 +71,8 @@ def system() -> tuple[str, ...]:
         release = platform.freedesktop_os_release()
     except OSError:
         release = {}
-    return (
-        platform.machine(),
-        *platform.libc_ver(),
-        release.get("ID", ""),
-        release.get("VERSION_ID", ""),
-    )
+    distribution = release.get("ID", ""), release.get("VERSION_ID", "")
+    return platform.machine(), *platform.libc_ver(), *distribution
 
 
 # Optional packages. The runtime package is this same code, installed without TensorFlow.

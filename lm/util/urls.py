@@ -38,11 +38,8 @@ def _part(part: str) -> str:
     if HARMLESS.fullmatch(name) or value.startswith(MASK):
         return part
     # A few digits of a hash tell two unknown values apart, as they may name two files.
-    mark = (
-        ""
-        if SIGNING.fullmatch(name)
-        else hashlib.sha256(value.encode(errors="replace")).hexdigest()[:6]
-    )
+    hashed = hashlib.sha256(value.encode(errors="replace")).hexdigest()
+    mark = "" if SIGNING.fullmatch(name) else hashed[:6]
     return f"{name}={MASK}{mark}"
 
 

@@ -69,7 +69,7 @@ def test_scoring_generation_and_export(trained, command, real, counts, tmp_path)
     assert command(*run, "--mode=infer", "--prompt=w0 w3").out.startswith("w0 w3")
     assert command(*run, "--mode=complete", lines).out.count("\n") == 3
     alike = ({"id": 1, "text": f"w0 w3 w24 w{x}", "acoustic_score": 0} for x in range(3))
-    assert len(lm.load(trained, device="gpu").rescore(alike).best) == 1  # As a tree of beginnings.
+    assert len(lm.load(trained, device="gpu").rescore(alike).best) == 1  # As a prefix tree.
     assert real or ((counts() - before)["products"] > 0 and (counts() - before)["tf32_calls"] == 0)
     # An export is made and checked on the CPU, so its values are right even beside null GPUs.
     exported = command(*run, "--mode=export").result

@@ -42,7 +42,7 @@ def test_replicas_that_do_not_divide_it_train_the_same_model(
     command(*flags, "--batch_size_per_gpu=7", f"--logdir={tmp_path / 'one'}")
     spread = ["--global_batch_size=7", "--num_gpus=3", "--batch_size_per_gpu=2"]
     err = command(*flags, *spread, f"--logdir={tmp_path / 'three'}").err
-    assert "each replica takes 2 x 2 rows, and 5 in all are spare" in err
+    assert "each replica takes 2 x 2 rows, and 5 in all are padding" in err
     assert_alike(tmp_path / "one", tmp_path / "three")
 
 

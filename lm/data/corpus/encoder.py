@@ -40,7 +40,8 @@ def _in_words(texts: list[bytes], size: int) -> TokenBlock:
 class TextEncoder:
     def __init__(self, tokenizer: Tokenizer, for_training: bool = False) -> None:
         """Of training text it lists the whole words, and of other text what became <unk>."""
-        self.tokenizer, self.size = tokenizer, Size()
+        self.tokenizer = tokenizer
+        self.size = Size()
         """Of the text that it was last given, as far as that is read."""
         self._notes_unknown = not for_training and UNK in tokenizer.index
         self._lists_words = for_training and tokenizer.kind != "word"

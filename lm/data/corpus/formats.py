@@ -160,13 +160,10 @@ def _header(
             if any(field.casefold() in names for field in fields):
                 _check_titles(first[: number - 1], sum(map(bool, names)), delimiter, name)
                 spelt = {field.casefold(): field for field in fields}
-                return (
-                    number,
-                    delimiter,
-                    _distinct(
-                        spelt.get(x, cell.strip()) for x, cell in zip(names, cells, strict=True)
-                    ),
+                as_spelt = (
+                    spelt.get(x, cell.strip()) for x, cell in zip(names, cells, strict=True)
                 )
+                return number, delimiter, _distinct(as_spelt)
     start = next((line.strip()[:200] for line in first if line.strip()), "")
     raise UserError(
         f"{name} has no column '{fields[0]}': it begins {start!r}. Name the column with the text by "

@@ -96,7 +96,7 @@ def _until_it_ends(lines: Iterable[bytes], name: str, most_bytes: int) -> Iterat
     size = 0
     last_new = (0, 0)
     for number, line in enumerate(lines, 1):
-        size = size + len(line)
+        size += len(line)
         code = hash(line)
         if code not in seen and (len(seen) < REMEMBERED_TEXTS or code % 256 == 0):
             seen.add(code)
@@ -139,8 +139,7 @@ def spooled(given: Given, fields: Sequence[str], work: Path) -> Source:
                 out.write(line)
                 checksum.update(line)
                 update(number, f"{number:,} texts") if number % 4096 == 0 else None
-        files[WHOLE if split == "train" and "valid" not in given else split] = [
-            File.on_disk(path, path.name)
-        ]
+        name = WHOLE if split == "train" and "valid" not in given else split
+        files[name] = [File.on_disk(path, path.name)]
         stamps.append([split, checksum.hexdigest()])
     return Source(LOCATION, files, stamps)

@@ -222,7 +222,7 @@ class GivenSplits:
             if (share := own.sum() / max(1, sum(map(len, lines)))) > self._most:
                 names = sorted(self._training_files, key=lambda x: -self._training_files[x])
                 raise overlap_error(
-                    split, share, files, ", ".join(names[:3] + ["..."] * (len(names) > 3))
+                    split, share, files, ", ".join(names[:3] + (["..."] if len(names) > 3 else []))
                 )
 
 
@@ -313,9 +313,8 @@ def _candidates(source: Spooled, settings: Data) -> Spans:
     end = source.path.stat().st_size
     size = min(settings.max_held_out_bytes, int(end * SHARE))
     with source.path.open("rb") as text:
-        blocks = (_at_the_end if settings.hold_out == "end" else _spread)(
-            text, end, size, source.held
-        )
+        choose = _at_the_end if settings.hold_out == "end" else _spread
+        blocks = choose(text, end, size, source.held)
     return {
         (source.path, split): [line for block in own for line in block.lines()]
         for split, own in zip(source.held, blocks, strict=True)

@@ -66,7 +66,8 @@ def _quotas(
 ) -> list[int]:
     """Each source's tokens in an epoch, which is just long enough to hold all of each."""
     lengths = [size / share for size, share in zip(sizes, shares, strict=True)]
-    total, limit = max(lengths), max(MAX_GROWTH * sum(sizes), ALWAYS_ALLOWED)
+    total = max(lengths)
+    limit = max(MAX_GROWTH * sum(sizes), ALWAYS_ALLOWED)
     if total > limit:
         total = config.data.max_train_tokens or total
     if total > limit:
@@ -113,14 +114,9 @@ def build(
 ) -> Writer:
     weights = list((config.data.mix or {}).values())
     shares = [weight / sum(weights) for weight in weights]
-    trained = vocabulary.TrainingText(
-        [each.blocks("train") for each in texts],
-        shares,
-        _sample(texts, shares),
-        config,
-        tokenizer,
-        work,
-    )
+    blocks = [each.blocks("train") for each in texts]
+    sample = _sample(texts, shares)
+    trained = vocabulary.TrainingText(blocks, shares, sample, config, tokenizer, work)
     all_ids = [_spooled(trained.ids(i), work / f"source-{i}") for i in range(len(texts))]
     sizes = [{"train": size} for size in trained.sizes]
     quotas = _quotas(texts, list(map(len, all_ids)), shares, config)

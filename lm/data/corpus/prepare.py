@@ -43,11 +43,8 @@ class Reader:
 
     def recipe(self, config: Config) -> list[Any]:
         """Further settings on which the prepared corpus depends."""
-        return (
-            [[list(config.data.mix.items()), config.data.max_train_tokens]]
-            if config.data.mix
-            else []
-        )
+        data = config.data
+        return [[list(data.mix.items()), data.max_train_tokens]] if data.mix else []
 
     def check(self, config: Config, prepared: Corpus | None) -> None:
         """Refuse what the task cannot train on."""
@@ -112,7 +109,7 @@ def _recipe(config: Config, tokenizer: Tokenizer | None, reader: Reader) -> list
         tokenizer.fingerprint if tokenizer else settings,
     ]
     splitting = config.data.model_dump(include=set(LEGACY_SPLITS))
-    return recipe + reader.recipe(config) + [splitting] * (splitting != LEGACY_SPLITS)
+    return recipe + reader.recipe(config) + ([splitting] if splitting != LEGACY_SPLITS else [])
 
 
 def _folder(identity: Any, config: Config, tokenizer: Tokenizer | None, reader: Reader) -> Path:
@@ -147,12 +144,8 @@ def _from_sources(
     reader: Reader,
     sizing: Sizing | None,
 ) -> Corpus:
-    names = [
-        config.tokenizer.vocabulary,
-        config.tokenizer.model,
-        config.data.valid,
-        config.data.test,
-    ]
+    names = [config.tokenizer.vocabulary, config.tokenizer.model]
+    names += [config.data.valid, config.data.test]
     paths = [Path(name) for name in names if name]  # The last two may lie outside an archive.
     stamps = [stamp for source in found for stamp in source.stamps]
     stamps += [path.stat().st_mtime_ns for path in paths if path.is_file()]
@@ -214,10 +207,8 @@ def prepare(
     except Unreadable as error:  # A signed link expires, and what was prepared from it does not.
         if sizing and (size := _stored_size(_size_file(identity, config))):
             config = override(config, sizing(size["bytes"]))
-        if not (
-            addresses
-            and (earlier := Corpus.if_intact(_folder(identity, config, tokenizer, reader)))
-        ):
+        folder = _folder(identity, config, tokenizer, reader)
+        if not (addresses and (earlier := Corpus.if_intact(folder))):
             raise
         if not masked:
             warn(f"{error}\nUsing the corpus that was prepared from it earlier.")

@@ -69,9 +69,8 @@ def decoded(stream: IO[bytes], name: str, encoding: str, is_pipe: bool = False) 
                 )
             line += piece.count("\n")
             yield piece.removeprefix(mark)
-            mark = (
-                ""  # Anywhere but at the start, U+FEFF is a character: WikiText has it as a word.
-            )
+            # Anywhere but at the start, U+FEFF is a character: WikiText has it as a word.
+            mark = ""
     except UnicodeError as error:
         raise UserError(f"{name}, from line {line} on: {error}. {ENCODING_HINT}") from None
 
@@ -101,7 +100,7 @@ def in_blocks(pieces: Iterable[str]) -> Iterator[str]:
                 yield text[start:cut]
                 start = cut
             held = [text[start:]]
-            size = size - start
+            size -= start
         unfinished = piece[-1] != "\n" if piece else unfinished
     if size:
         yield "".join(held) + "\n" * unfinished

@@ -74,9 +74,8 @@ def _below(filesystem: fsspec.AbstractFileSystem, root: str, paths: list[str]) -
 def _by_glob(filesystem: fsspec.AbstractFileSystem, pattern: str) -> list[File]:
     """A folder that matches stands for all that is in it."""
     root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
-    found = dict.fromkeys(
-        path for match in filesystem.glob(pattern) for path in filesystem.find(match)
-    )
+    matches = filesystem.glob(pattern)
+    found = dict.fromkeys(path for match in matches for path in filesystem.find(match))
     return [File.at(filesystem, x.path, x.name) for x in _below(filesystem, root, list(found))]
 
 
@@ -100,9 +99,8 @@ def _given(files: list[File], settings: SplitPatterns, location: str) -> Splits:
     for split in SPLITS:
         if pattern := getattr(settings, split):
             with errors_named(pattern):
-                given[split] = splits.matching(pattern, files) or _outside(
-                    pattern, posixpath.dirname(location)
-                )
+                beside = posixpath.dirname(location)
+                given[split] = splits.matching(pattern, files) or _outside(pattern, beside)
             if not given[split]:
                 raise UserError(
                     f"data.{split}={pattern} is no file, and matches nothing in {location}, which "
@@ -141,9 +139,8 @@ def _on_the_web(url: str, settings: SplitPatterns) -> Splits:
     may_be_folder = "?" not in url and not url.lower().endswith(ARCHIVES)
     if may_be_folder and settings.train and not any(map(glob.has_magic, named)):
         names = [name for name in named if "://" not in name]
-        return _assigned(
-            [File(None, f"{root}/{quote(name)}", name) for name in names], settings, url
-        )
+        files = [File(None, f"{root}/{quote(name)}", name) for name in names]
+        return _assigned(files, settings, url)
     found = web.stat_url(url)
     if not found.is_page:
         return _single(File(None, url, found.name), settings, url)

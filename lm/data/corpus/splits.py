@@ -126,11 +126,8 @@ def not_given(files: list[File], given: Splits) -> list[File]:
     rest = _without_side_files(files)
     rest = [x for x in rest if not (HIDDEN.search(x.name) or NOT_CORPUS.search(x.name))]
     # A chat's log is text, but train.log beside other files is a program's.
-    logs = {
-        x.path
-        for x in rest
-        if x.name.lower().endswith(".log") and split_of(posixpath.basename(x.name))
-    }
+    logs = {x.path for x in rest if x.name.lower().endswith(".log")}
+    logs &= {x.path for x in rest if split_of(posixpath.basename(x.name))}
     if any(not x.name.lower().endswith(".log") for x in rest):
         rest = [x for x in rest if x.path not in logs]
     return [file for file in rest if file.path not in named]

@@ -117,14 +117,8 @@ def _describe(
 ) -> None:
     tokenizer.save(folder)
     (folder / COUNTS).write_bytes(counts.data)
-    names = (
-        COUNTS,
-        PIECE_MODEL,
-        WORD_LIST,
-        INHERITED_FILTERS,
-        *map(_unknown_file, sizes),
-        *more_files,
-    )
+    names = [COUNTS, PIECE_MODEL, WORD_LIST, INHERITED_FILTERS]
+    names += [*map(_unknown_file, sizes), *more_files]
     paths = (folder / name for name in names)
     manifest: dict[str, Any] = {
         "origin": origin,
@@ -149,18 +143,16 @@ class Corpus:
         self.remedy = remedy
         with self._reading(MANIFEST):
             manifest = read_json(folder / MANIFEST, FORMAT)
-            self._require(
-                checksum_matches(manifest) and {"tokenizer", "train"} <= set(manifest["checksums"])
-            )
+            self._require(checksum_matches(manifest))
+            self._require({"tokenizer", "train"} <= set(manifest["checksums"]))
             self.origin = manifest["origin"]
             self.sizes = _sizes(manifest["sizes"])
             self.checksums: dict[str, str] = manifest["checksums"]
             """Of the content: the tokenizer, and each whole split."""
             self.classes: list[str] = manifest.get("classes", [])
             """Empty unless the texts have labels."""
-            self.sources = [
-                MixSource(x[0], x[1], _sizes(x[2])) for x in manifest.get("sources", [])
-            ]
+            sources = manifest.get("sources", [])
+            self.sources = [MixSource(name, share, _sizes(sizes)) for name, share, sizes in sources]
             """Empty unless it is a mix."""
             self._seen_once: int | None = manifest.get("seen_once")
             self._files: dict[str, str] = manifest.get("files", {})
@@ -232,9 +224,8 @@ class Corpus:
         lines = self.tokenizer.decode(self.ids(split).tolist()).split("\n")[:-1]
         text = "".join(f" {line} \n" if line else " \n" for line in lines).encode()
         published = {x for splits in TEXT_SHA256.values() for x in splits.values()}
-        return (
-            len(text) == self.sizes[split].bytes and hashlib.sha256(text).hexdigest() in published
-        )
+        is_as_long = len(text) == self.sizes[split].bytes
+        return is_as_long and hashlib.sha256(text).hexdigest() in published
 
     def copy_oov_tokens(self, same: "Corpus") -> None:
         """Copy those that it lacks from a later preparation of the same text."""
@@ -293,7 +284,7 @@ class Corpus:
             )
 
     def checked(self) -> "Corpus":
-        """Itself, once every file has been found whole."""
+        """Itself, once every file has been found intact."""
         for split in self.sizes:
             self.examples(split) if self.classes else self.ids(split)
             with self._reading(name := _unknown_file(split)):
@@ -325,12 +316,9 @@ class Corpus:
         _describe(folder, self.tokenizer, self.counts, *facts, ["train.bin"])
 
     def summary(self) -> dict[str, Any]:
-        tokens = {
-            split: self.sizes.get(split, Size()).tokens for split in ("train", "valid", "test")
-        }
-        facts: dict[str, Any] = {"vocab_size": len(self.counts)} | {
-            f"{k}_tokens": n for k, n in tokens.items()
-        }
+        tokens = {x: self.sizes.get(x, Size()).tokens for x in ("train", "valid", "test")}
+        facts: dict[str, Any] = {"vocab_size": len(self.counts)}
+        facts |= {f"{split}_tokens": count for split, count in tokens.items()}
         if self.classes:
             facts["classes"] = len(self.classes)
             facts |= {f"{split}_examples": len(self.examples(split).ends) for split in self.sizes}

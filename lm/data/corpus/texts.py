@@ -53,9 +53,8 @@ class Texts:
         """Make the splits that the sources lack, and keep all held-out text apart from all training
         text. A split that was given is compared when the training text is first read."""
         if settings.max_overlap < 1:
-            given = GivenSplits(
-                (x for each in sources for x in each._given()), settings.max_overlap
-            )
+            held_out = (x for each in sources for x in each._given())
+            given = GivenSplits(held_out, settings.max_overlap)
             for each in sources:
                 each._to_compare = given
         may_lose_lines = settings.max_overlap < 1 and any(each._held for each in sources)

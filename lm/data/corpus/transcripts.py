@@ -85,7 +85,7 @@ def _by_pysubs2(lines: list[str], name: str) -> Iterator[Cue]:
     try:
         form = pysubs2.formats.autodetect_format(text[:10000])
         # It drops a SubRip cue's last line if that is a number, so the last cue gets one to drop.
-        events = pysubs2.SSAFile.from_string(text + "\n0\n" * (form == "srt"), form)
+        events = pysubs2.SSAFile.from_string(text + ("\n0\n" if form == "srt" else ""), form)
     except pysubs2.Pysubs2Error:
         raise UserError(
             f"{name} holds no subtitles that can be read. If it is plain text, name it .txt."

@@ -34,9 +34,8 @@ USE_PIECES = "For text without spaces, use --tokenizer.kind=sentencepiece."
 def _given_words(path: str, encoding: str) -> list[str]:
     try:
         with open(path, "rb") as stream:
-            lines = [
-                line.split() for line in reading.in_lines(reading.decoded(stream, path, encoding))
-            ]
+            text = reading.decoded(stream, path, encoding)
+            lines = [line.split() for line in reading.in_lines(text)]
     except OSError as error:
         raise UserError(f"Cannot read tokenizer.vocabulary {path}: {error.strerror}.") from None
     if lines and lines[0][:1] == ["0"] and len(lines[0]) == 3:  # OpenSeq2Seq's: id, word, count.
@@ -70,9 +69,8 @@ def _check_script(name: str, tokens: Sequence[str], text: str) -> None:
 
 def _draft(settings: Tokenization, encoding: str, blocks: Iterable[str]) -> Tokenizer:
     """A tokenizer that can split text. It has tokens only if they do not depend on counts."""
-    tokenizer = Tokenizer(
-        settings.kind, replacements=settings.replacements, spoken=Spoken.of(settings)
-    )
+    spoken = Spoken.of(settings)
+    tokenizer = Tokenizer(settings.kind, replacements=settings.replacements, spoken=spoken)
     if settings.vocabulary:
         return dataclasses.replace(tokenizer, tokens=_given_words(settings.vocabulary, encoding))
     if settings.kind != "sentencepiece":
@@ -120,9 +118,8 @@ class TrainingText:
         self._totals = np.zeros(0)
         """How often each provisional id is in the texts."""
         tokens = tokenizer.tokens if tokenizer else self._tokens(config.tokenizer, shares)
-        self.tokenizer = dataclasses.replace(
-            self._draft, tokens=tokens, word_list=self._encoder.word_list()
-        )
+        word_list = self._encoder.word_list()
+        self.tokenizer = dataclasses.replace(self._draft, tokens=tokens, word_list=word_list)
         self._final = None if tokenizer else self.tokenizer.lookup(list(self._seen))
 
     def ids(self, source: int) -> Iterator[Ids]:
@@ -189,8 +186,7 @@ class TrainingText:
                 "Set --tokenizer.vocab_size or --tokenizer.min_count."
             )
         kept = {word: counts.get(word, 0) for word in [EOS, *words]}
-        self.seen_once = sum(
-            x in kept for x in itertools.compress(self._seen, (totals == 1).tolist())
-        )
+        singletons = itertools.compress(self._seen, (totals == 1).tolist())
+        self.seen_once = sum(word in kept for word in singletons)
         kept[UNK] = sum(count for word, count in counts.items() if word not in kept)
         return sorted(kept, key=lambda word: -kept[word])

@@ -119,10 +119,8 @@ def _rest_of(url: str, broken: requests.Response, start: int) -> requests.Respon
     if version := date if tag.startswith("W/") else tag or date:  # If-Range takes no weak tag.
         headers["If-Range"] = version
     response = _get(url, **headers)
-    if (
-        response.status_code == requests.codes.partial_content
-        and response.headers.get("ETag", tag) != tag
-    ):
+    is_partial = response.status_code == requests.codes.partial_content
+    if is_partial and response.headers.get("ETag", tag) != tag:
         response.close()
         return _get(url)
     return response
@@ -145,7 +143,8 @@ def download(url: str, path: Path, name: str) -> None:
                     break
             except urllib3.exceptions.HTTPError:
                 pass
-            furthest, stalls = max(furthest, out.tell()), 0 if out.tell() > furthest else stalls + 1
+            stalls = 0 if out.tell() > furthest else stalls + 1
+            furthest = max(furthest, out.tell())
             if stalls == STALLS:
                 raise OSError(f"the download was cut off after {furthest:,} bytes")
             response = _rest_of(url, response, out.tell())

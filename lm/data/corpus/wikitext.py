@@ -73,9 +73,8 @@ def download(url: str, path: Path, sha256: str | None = None) -> None:
 def text_sha256(tables: list[Path]) -> str:
     checksum = hashlib.sha256()
     try:
-        for block in reading.read_blocks(
-            [File.on_disk(x, x.name) for x in tables], "utf-8", "text"
-        ):
+        files = [File.on_disk(x, x.name) for x in tables]
+        for block in reading.read_blocks(files, "utf-8", "text"):
             checksum.update(block.encode())
     except UserError as error:
         raise OSError(str(error)) from None

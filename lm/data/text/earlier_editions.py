@@ -90,7 +90,7 @@ class FirstEdition:
             words += f" point {self._digits(fraction)}"
         if sign:
             words += match["scale"] or ""
-            words += f" {SIGNS[sign]}" + "s" * (words != "one")
+            words += f" {SIGNS[sign]}" + ("s" if words != "one" else "")
         if is_price and int(fraction):
             words += f" {self._said(int(fraction))}"
         return _apart(match, words)
@@ -123,9 +123,8 @@ def second_edition(language: str, written: Mapping[str, str]) -> list[Substituti
         if match["fraction"]:
             words = names.joined(words, _point(names), names.digits(match["fraction"]))
         if sign := match["before"] or match["after"]:
-            words = names.joined(
-                *(x.replace("{}", words) for x in written[sign.replace("％", "%")].split())
-            )
+            forms = written[sign.replace("％", "%")].split()
+            words = names.joined(*(x.replace("{}", words) for x in forms))
         return apart(match, words)
 
     return [(pattern(written["decimal"], written["group"], "$£€%％"), spelt)]

@@ -93,23 +93,22 @@ class English:
         return [(pattern, functools.partial(_in_place, spell)) for pattern, spell in rules]
 
     def _count(self, digits: str, kind: str = "cardinal") -> str:
-        verbose = "-verbose" * (self.names.language == "en")  # With "and" after the hundreds.
+        verbose = (
+            "-verbose" if self.names.language == "en" else ""
+        )  # With "and" after the hundreds.
         return self.names.whole(digits.replace(",", ""), kind + verbose)
 
     def _year(self, digits: str) -> str:
-        return (
-            self._count(digits)
-            if 2000 <= int(digits) < 2010
-            else NumberNames("en").said(int(digits), "numbering-year")
-        )
+        if 2000 <= int(digits) < 2010:
+            return self._count(digits)
+        return NumberNames("en").said(int(digits), "numbering-year")
 
     def _number(self, match: re.Match[str]) -> str:
         whole = match["whole"]
         before = match.string[max(0, match.start() - 10) : match.start()]
         if match["fraction"]:
-            return " point ".join(
-                [self._count(whole), *map(self.names.digits, match["fraction"][1:].split("."))]
-            )
+            fractions = map(self.names.digits, match["fraction"][1:].split("."))
+            return " point ".join([self._count(whole), *fractions])
         is_day = len(whole) < 3 and 0 < int(whole) < 32 and re.search(rf"\b(?:{MONTHS}) $", before)
         if match["ordinal"] or is_day:
             return self._count(whole, "ordinal")
@@ -120,23 +119,21 @@ class English:
         if match[0] == "I" and re.match(r" +\w", match.string[match.end() : match.end() + 9]):
             return "I"
         values = [ROMAN[letter] for letter in match[0]]
-        return self._count(
-            str(sum(a if a >= b else -a for a, b in itertools.pairwise([*values, 0])))
-        )
+        total = sum(a if a >= b else -a for a, b in itertools.pairwise([*values, 0]))
+        return self._count(str(total))
 
     def _time(self, match: re.Match[str]) -> str:
         hour, minute = int(match["hour"]), int(match["minute"])
         half = " ".join(re.findall(r"\w", match["half"] or ""))
         on_the_hour = "" if half else "o'clock" if 1 <= hour <= 12 else "hundred"
-        minutes = "oh " * (minute < 10) + self.names.said(minute) if minute else on_the_hour
+        minutes = (
+            ("oh " if minute < 10 else "") + self.names.said(minute) if minute else on_the_hour
+        )
         return self.names.joined(self.names.said(hour), minutes, half)
 
     def _decade(self, match: re.Match[str]) -> str:
-        words = (
-            self._year(match["decade"])
-            if len(match["decade"]) == 4
-            else self._count(match["decade"])
-        )
+        decade = match["decade"]
+        words = self._year(decade) if len(decade) == 4 else self._count(decade)
         return re.sub("y$", "ie", words) + "s"
 
     def _years(self, match: re.Match[str]) -> str:
@@ -147,13 +144,12 @@ class English:
         above, below = map(int, re.findall(r"\d+", unicodedata.normalize("NFKC", match[0])))
         name = {2: "half", 4: "quarter"}.get(below) or self._count(str(below), "ordinal")
         words = f"{self.names.said(above)} {name if above == 1 else name.replace('half', 'halve') + 's'}"
-        follows_a_number = re.search(
-            r"\d ?$", match.string[max(0, match.start() - 2) : match.start()]
-        )
+        before = match.string[max(0, match.start() - 2) : match.start()]
+        follows_a_number = re.search(r"\d ?$", before)
         return f"and {re.sub('^one ', 'a ', words)}" if follows_a_number else words
 
     def _price(self, match: re.Match[str]) -> str:
-        (unit, one, several) = MONEY[match["sign"]]
+        unit, one, several = MONEY[match["sign"]]
         fraction = match["fraction"] or ""
         words = self._count(match["whole"])
         scale = (match["scale"] or "").strip().lower()
@@ -161,10 +157,9 @@ class English:
             point = fraction and f"point {self.names.digits(fraction)}"
             return self.names.joined(words, point, SCALES.get(scale, scale), f"{unit}s")
         cents = int(fraction or 0)
-        large = f"{words} {unit}{'s' * (words != 'one')}" * (words != "zero" or not cents)
-        return self.names.joined(
-            large, f"{self.names.said(cents)} {one if cents == 1 else several}" * bool(cents)
-        )
+        large = f"{words} {unit}{'s' * (words != 'one')}" if words != "zero" or not cents else ""
+        small = f"{self.names.said(cents)} {one if cents == 1 else several}"
+        return self.names.joined(large, small if cents else "")
 
 
 def _in_place(spell: Callable[[re.Match[str]], str], match: re.Match[str]) -> str:
@@ -174,13 +169,12 @@ def _in_place(spell: Callable[[re.Match[str]], str], match: re.Match[str]) -> st
 def _abbreviation(match: re.Match[str]) -> str:
     """St. and Dr. are a saint and a doctor before a name, and a street and a drive after one."""
     text = match.string
-    (start, end) = match.span()
+    start, end = match.span()
     short = match[0].removesuffix(".")
     word = (TITLES | ONLY_WITH_A_STOP).get(short.lower())
     if match["place"]:
-        after_a_name = re.search(
-            r"\b(?:[A-Z][a-z]+|\d+(?:st|nd|rd|th)) $", text[max(0, start - 30) : start]
-        )
+        before = text[max(0, start - 30) : start]
+        after_a_name = re.search(r"\b(?:[A-Z][a-z]+|\d+(?:st|nd|rd|th)) $", before)
         before_a_name = re.match(r" ?[A-Z]", text[end : end + 2])
         if after_a_name and short[0].isupper() and not (before_a_name and word):
             word = AFTER_A_NAME[short.lower()]

@@ -26,10 +26,10 @@ def apart(match: re.Match[str], words: str) -> str:
     """`words` in place of the match, kept from running into its neighbours."""
 
     def gap(neighbour: str) -> str:
-        return " " * (neighbour.isalnum() and not re.match(f"[{UNSPACED}]", neighbour))
+        return " " if neighbour.isalnum() and (not re.match(f"[{UNSPACED}]", neighbour)) else ""
 
     text = match.string
-    (start, end) = match.span()
+    start, end = match.span()
     return gap(text[start - 1 : start]) + words + gap(text[end : end + 1])
 
 
@@ -54,9 +54,8 @@ def _engine(language: str) -> Any:
 
     known = RbnfEngine.get_supported_languages()
     plain = language.partition("_")[0]
-    return RbnfEngine.for_language(
-        language if language in known else {"nb": "no"}.get(plain, plain)
-    )
+    code = language if language in known else {"nb": "no"}.get(plain, plain)
+    return RbnfEngine.for_language(code)
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,8 @@ class NumberNames:
 
     def said(self, number: int | str, rules: str | None = None) -> str:
         """By CLDR's set of `rules`, such as ordinal; by default, as in counting."""
-        found = _engine(self.language).format_number(
-            number, ruleset_names=rules and [f"spellout-{rules}"]
-        )
+        rulesets = rules and [f"spellout-{rules}"]
+        found = _engine(self.language).format_number(number, ruleset_names=rulesets)
         return " ".join(found.text.replace(",", "").replace("\u200b", "").split())
 
     def joined(self, *words: str) -> str:

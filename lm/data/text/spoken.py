@@ -98,9 +98,9 @@ class Spoken:
     def leaves_alone(self, text: str) -> bool:
         """A quick test, which most of a recogniser's lines pass."""
         plain = PLAIN.get(self.case) if self.edition > 1 else None
-        return bool(plain and plain.fullmatch(text)) and MAY_CHANGE.isdisjoint(
-            text.lower().replace("'", " ").split()
-        )
+        if not (plain and plain.fullmatch(text)):
+            return False
+        return MAY_CHANGE.isdisjoint(text.lower().replace("'", " ").split())
 
     def _spelling(self) -> list[Substitution]:
         if self.edition == 1:

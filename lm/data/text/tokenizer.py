@@ -90,7 +90,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         more = [self.spoken.stored()] if self.spoken else []
         # The same pieces give other ids if the text is composed first. A damaged model is not parsed.
-        composing = ["nfc"] * (pieces.OUR_UNKNOWN.encode() in self.piece_model)
+        composing = ["nfc"] if pieces.OUR_UNKNOWN.encode() in self.piece_model else []
         return digest([self.kind, list(self.tokens), self.replacements, *more, *composing])
 
     @property
@@ -130,9 +130,7 @@ class Tokenizer:
             spaced = text.replace("\n", f" {EOS} ")
             if len(text) <= pieces.RUN_CHARACTERS:
                 return spaced.split()
-            return [
-                sys.intern(match[0]) for match in re.finditer(r"\S+", spaced)
-            ]  # In less memory.
+            return [sys.intern(x[0]) for x in re.finditer(r"\S+", spaced)]  # In less memory.
         lines = text.split("\n")
         for line in lines if self.kind == "char" else self._pieces.split(lines, mid_line):
             tokens += line
@@ -168,7 +166,9 @@ class Tokenizer:
         """For each token: whether it is the first to show that the word before it is over."""
         if self.kind == "word" or self.whitespace_as_suffix:
             return np.zeros(len(self), bool)
-        gap = rf"{EOS}\Z|\s" + rf"|{pieces.SPACE_MARK}|<0x(0[9B-D]|20)>\Z" * bool(self.piece_model)
+        gap = rf"{EOS}\Z|\s" + (
+            rf"|{pieces.SPACE_MARK}|<0x(0[9B-D]|20)>\Z" if self.piece_model else ""
+        )
         return np.array([bool(re.match(gap, x)) for x in self.tokens])
 
     @property
@@ -206,10 +206,8 @@ class Tokenizer:
         """Of the training text's letters. Without `counts`, the order of the ids stands in for them."""
         weights = 1 / np.arange(1, len(self) + 1) ** 2 if counts is None else counts
         texts = [SPECIAL_TOKEN.sub("", token) for token in self.tokens[:20_000]]
-        upper, lower = (
-            np.dot([sum(map(test, text)) for text in texts], weights[: len(texts)])
-            for test in (str.isupper, str.islower)
-        )
+        upper = np.dot([sum(map(str.isupper, x)) for x in texts], weights[: len(texts)])
+        lower = np.dot([sum(map(str.islower, x)) for x in texts], weights[: len(texts)])
         if min(upper, lower) > RARE_CASE * (upper + lower):
             return "both"
         return "upper" if upper > lower else "lower" if lower else "none"
@@ -300,9 +298,7 @@ def _owners(line: str, whitespace_as_suffix: bool) -> Numbers:
     """The number of the word that owns each character, and one more entry for the line's end. A
     space goes with the word after it, or with the one before if `whitespace_as_suffix` their word."""
     owners = np.zeros(len(line) + 1, np.int32)
-    edges = (
-        match.start() if whitespace_as_suffix else match.end() for match in WORD.finditer(line)
-    )
+    edges = (x.start() if whitespace_as_suffix else x.end() for x in WORD.finditer(line))
     owners[np.fromiter(edges, np.int64)] = 1
     np.cumsum(owners, out=owners)
     return np.maximum(owners - 1, 0) if whitespace_as_suffix else owners
@@ -310,7 +306,7 @@ def _owners(line: str, whitespace_as_suffix: bool) -> Numbers:
 
 def _rewritten(line: str, owners: Numbers, rule: Substitution) -> tuple[str, Numbers]:
     """What replaces a match goes with the match's first word."""
-    (pattern, replacement) = rule
+    pattern, replacement = rule
     parts = []
     done = 0
     for match in re.finditer(pattern, line):
@@ -344,23 +340,16 @@ BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 def _likely_cause(tokenizer: Tokenizer) -> str:
     if (case := tokenizer.letter_case(np.ones(len(tokenizer), np.int64))) in ("upper", "lower"):
         return f"The vocabulary is in {case} case; if the text is not, that is the likely cause"
-    return (
-        "The likely cause is text in another case, language or script, or a very small vocabulary"
-    )
+    return "The likely cause is another case, language or script, or a very small vocabulary"
 
 
 def warn_if_unknown(tokenizer: Tokenizer, counts: NDArray[np.int64], what: str) -> bool:
     """`counts` say how often each id occurs in the text; ends of lines are left out."""
-    seen = [
-        (tokenizer.tokens[i], counts[i])
-        for i in np.flatnonzero(counts).tolist()
-        if i != tokenizer.eos
-    ]
+    ids = np.flatnonzero(counts).tolist()
+    seen = [(tokenizer.tokens[i], counts[i]) for i in ids if i != tokenizer.eos]
     total = sum(count for _, count in seen)
     unknown = sum(count for token, count in seen if token == UNK)
-    in_bytes = sum(
-        count for token, count in seen if tokenizer.piece_model and BYTE.fullmatch(token)
-    )
+    in_bytes = sum(n for token, n in seen if tokenizer.piece_model and BYTE.fullmatch(token))
     if unknown + in_bytes <= WARNING_SHARE * total:
         return False
     how = "spelt in single bytes, for want of pieces" if in_bytes > unknown else f"unknown ({UNK})"

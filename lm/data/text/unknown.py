@@ -108,9 +108,8 @@ class WordFilter:
         return WordFilter(salt + np.packbits(bits, bitorder="little").tobytes())
 
     def _places(self, word: str) -> list[int]:
-        digest = hashlib.blake2b(
-            word.encode(errors="replace"), digest_size=4 * PROBES, salt=self._salt
-        )
+        content = word.encode(errors="replace")
+        digest = hashlib.blake2b(content, digest_size=4 * PROBES, salt=self._salt)
         return [x % (8 * len(self._bits)) for x in np.frombuffer(digest.digest(), "<u4").tolist()]
 
     def __contains__(self, word: str) -> bool:

@@ -113,9 +113,8 @@ class TextPipeline(Pipeline[TextStepSpec]):
         ends = self.examples.ends[members]
         labels = self.examples.labels[members]
         key, _ = step_draws(self.config, step)
-        return TextStepSpec(
-            ends, self.texts.lengths[members], labels, *self.texts.windows(step), key
-        )
+        lengths = self.texts.lengths[members]
+        return TextStepSpec(ends, lengths, labels, *self.texts.windows(step), key)
 
     def shape_at(self, step: int) -> tuple[int, bool]:
         windows, time = self.texts.windows(step)
@@ -129,9 +128,8 @@ class TextPipeline(Pipeline[TextStepSpec]):
             left = step_spec.lengths - now  # [W x T, global batch]
             positions = tf.clip_by_value(step_spec.ends - left, 0, self._ids.size - 1)
             read = self._ids.take(positions, tf.int64)
-            ids = tf.where(
-                (now > 0) & (left > 0), read, np.int64(self.eos)
-            )  # Padding adds no word.
+            is_text = (now > 0) & (left > 0)
+            ids = tf.where(is_text, read, np.int64(self.eos))  # Padding adds no word.
             touched = distinct(tf.reshape(ids, [-1]), self.vocab_size)
             touched = padded(touched, tf.constant(sizes), self.vocab_size)
             left = tf.cast(left, tf.float32)
@@ -139,14 +137,12 @@ class TextPipeline(Pipeline[TextStepSpec]):
             def of_a_replica(rows: NDArray[np.int64]) -> HostTexts:
                 def own(x: Tensor) -> Tensor:
                     by_microbatch = tf.transpose(tf.gather(x, rows, axis=1), [1, 0, 2])
-                    return tf.reshape(
-                        by_microbatch, [len(rows), step_spec.windows, step_spec.time, rows.shape[1]]
-                    )
+                    shape = [len(rows), step_spec.windows, step_spec.time, rows.shape[1]]
+                    return tf.reshape(by_microbatch, shape)
 
                 labels = tf.gather(step_spec.labels, rows)
-                return HostTexts(
-                    own(ids), own(left), tf.cast(labels, tf.int64), step_spec.key, touched
-                )
+                labels = tf.cast(labels, tf.int64)
+                return HostTexts(own(ids), own(left), labels, step_spec.key, touched)
 
             return [of_a_replica(self.sharding.rows[replica]) for replica in replicas]
 

@@ -1,4 +1,4 @@
-"""Labelled texts: how they are stored, how their labels become classes, and how they are cut into tokens."""
+"""Labelled texts: how they are stored, how their labels become classes, and how they are tokenized."""
 
 import itertools
 import math
@@ -123,9 +123,8 @@ def _in_class_folders(files: list[File]) -> list[File]:
     """A class's folder has no folders within it."""
     folders = {posixpath.dirname(file.name) for file in files}
     above = {"", *(str(parent) for x in folders for parent in PurePosixPath(x).parents)}
-    classes = {
-        x for x in folders - above if posixpath.basename(x).lower() not in UNLABELLED_FOLDERS
-    }
+    leaves = folders - above
+    classes = {x for x in leaves if posixpath.basename(x).lower() not in UNLABELLED_FOLDERS}
     named = {word for words in splits.SPLIT_NAMES.values() for word in words}
     if all(posixpath.basename(each).lower() in named for each in classes):
         return []
@@ -142,9 +141,7 @@ def assign(files: list[File], given: Splits, location: str) -> Splits:
     usable = texts if by_folder else in_tables or files
     strays = paths - {file.path for file in usable}
     if by_folder:
-        given = {
-            k: [file for file in group if file.path not in strays] for k, group in given.items()
-        }
+        given = {k: [x for x in group if x.path not in strays] for k, group in given.items()}
     named: dict[str | None, list[File]] = {}
     for file in splits.not_given(usable, given):
         name = posixpath.dirname(posixpath.dirname(file.name)) if by_folder else file.name
@@ -232,6 +229,6 @@ def class_number(example: Example, classes: Mapping[str, int], config: Config) -
         known = ", ".join(map(repr, names[:10]))
         raise UserError(
             f"{example.place} has the label {example.label!r}, which no training text has. Theirs "
-            f"are {known}{', ...' * (len(names) > 10)}. Correct it, or drop the row."
+            f"are {known}{', ...' if len(names) > 10 else ''}. Correct it, or drop the row."
         )
     return number

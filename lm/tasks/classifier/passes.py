@@ -54,7 +54,8 @@ class TextPass:
         self.network = Network.shared(spec, plan.recurrence, plan.dtype)
         self.below = [name for name in trained if name not in (KERNEL, BIAS)]
         self.trained = trained
-        self._pool, self._head = jit_remat(pooling.of_window), compiled(self._head_and_gradients)
+        self._pool = jit_remat(pooling.of_window)
+        self._head = compiled(self._head_and_gradients)
 
     def pools(
         self, params: Params, window: TextWindow, state: State, dropout: Dropout, boundary: Boundary
@@ -75,9 +76,8 @@ class TextPass:
         assert microbatch.tokens_left is not None
         with tf.GradientTape() as tape:
             tape.watch((head, stacked))
-            x = pooling.summary(
-                self.spec, pooling.merged(stacked), microbatch.tokens_left[0, 0, :, None]
-            )
+            lengths = microbatch.tokens_left[0, 0, :, None]
+            x = pooling.summary(self.spec, pooling.merged(stacked), lengths)
             x = dropout.activations(x[None], "output", dropout.rates.output)[0]
             is_target = tf.one_hot(microbatch.targets, self.spec.classes)
             losses = -tf.reduce_sum(pooling.log_probs(head, x) * is_target, 1)
@@ -97,7 +97,8 @@ class TextPass:
     ) -> Pass:
         assert microbatch.tokens_left is not None
         windows = TextWindow(microbatch.inputs, microbatch.touched_inputs, microbatch.tokens_left)
-        watched, head = subset(params, self.below), subset(params, [KERNEL, BIAS])
+        watched = subset(params, self.below)
+        head = subset(params, [KERNEL, BIAS])
 
         def taped(window: TextWindow, before: State, boundary: Boundary) -> tuple[Any, Pools]:
             with tf.GradientTape(watch_accessed_variables=False) as tape:

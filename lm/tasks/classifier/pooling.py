@@ -63,21 +63,11 @@ def classifier_spec(config: Config, vocab_size: int, classes: int) -> Classifier
     body = model_spec(config.model.model_copy(update=plain), vocab_size)
     pooling = config.classifier.pooling
     cluster = body.layout.clusters[0]
-    params = {
-        name: x for name, x in body.params.items() if name not in (cluster.table, cluster.bias)
-    }
+    params = {k: v for k, v in body.params.items() if k not in (cluster.table, cluster.bias)}
     params[KERNEL] = matrix(KERNEL, len(pooling) * cluster.width, classes)
     params[BIAS] = Param(BIAS, (classes,), "bias", Filled())
-    return ClassifierSpec(
-        body.settings,
-        body.cell,
-        body.head,
-        body.layout,
-        body.layers,
-        params,
-        pooling,
-        config.classifier.layer_decay,
-    )
+    parts = body.settings, body.cell, body.head, body.layout, body.layers
+    return ClassifierSpec(*parts, params, pooling, config.classifier.layer_decay)
 
 
 class Pools(NamedTuple):

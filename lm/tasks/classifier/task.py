@@ -76,9 +76,8 @@ class ClassifierTask(Task):
     @cached_property
     def pipeline(self) -> TextPipeline:
         examples = self.corpus.examples("train")
-        return TextPipeline(
-            self.config, examples, len(self.corpus.counts), self.eos, self.replicas.count
-        )
+        words = len(self.corpus.counts)
+        return TextPipeline(self.config, examples, words, self.eos, self.replicas.count)
 
     @cached_property
     def _valid(self) -> Examples:
@@ -97,16 +96,13 @@ class ClassifierTask(Task):
     def validate(self, params: list[Params], max_tokens: int | None = None) -> dict[str, Any]:
         ids, ends, labels = self._valid
         count = 1 + np.searchsorted(ends, max_tokens or len(ids))
-        some = self._valid._replace(
-            ids=ids[: ends[:count][-1]], ends=ends[:count], labels=labels[:count]
-        )
+        some = Examples(ids[: ends[:count][-1]], ends[:count], labels[:count])
         return accuracy(self._reader, self.replicas, params, some, "valid")
 
     def report_page(self, params: Params) -> Page:
         with tf.device(self.replicas.devices[0]):
-            log_probs = self._reader.log_probs(
-                params, self._valid.texts(), lambda _: self.replicas.watchdog.heartbeat()
-            )
+            heartbeat = self.replicas.watchdog.heartbeat
+            log_probs = self._reader.log_probs(params, self._valid.texts(), lambda _: heartbeat())
         predictions = log_probs.argmax(1)
         probs = np.exp(log_probs.max(1))
         classes = self.corpus.classes
@@ -118,11 +114,8 @@ class ClassifierTask(Task):
             text = self.corpus.tokenizer.decode(ids[:SHOWN_TOKENS])
             text += " ..." if len(ids) > SHOWN_TOKENS else ""
             mistakes.append([classes[labels[i]], classes[predictions[i]], f"{probs[i]:.1%}", text])
-        values = {
-            "confusion": _confusion(classes, labels, predictions),
-            "mistakes": mistakes,
-            "wrong": len(wrong),
-        }
+        confusion = _confusion(classes, labels, predictions)
+        values = {"confusion": confusion, "mistakes": mistakes, "wrong": len(wrong)}
         return Page("tasks/classifier/report.html", values)
 
 
@@ -132,7 +125,7 @@ def _confusion(
     """Past the commonest classes, the others share a row and a column."""
     counts = np.bincount(labels, minlength=len(classes))
     shown = np.sort(np.argsort(-counts, kind="stable")[:SHOWN_CLASSES])
-    names = [classes[i] for i in shown] + ["(others)"] * (len(shown) < len(classes))
+    names = [classes[i] for i in shown] + (["(others)"] if len(shown) < len(classes) else [])
     places = np.full(len(classes), len(shown))
     places[shown] = np.arange(len(shown))
     matrix = np.zeros((len(names), len(names)), int)
