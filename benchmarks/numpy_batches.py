@@ -77,7 +77,7 @@ def split_at_eos(inputs, eos):
     numbers = np.maximum.accumulate(numbers * begins, 1)
     now = np.arange(time)[:, None]
     positions = now - np.maximum.accumulate(now * begins, 1)
-    count = numbers.max() + 2  # One is spare.
+    count = numbers.max() + 2  # One is padding.
     lengths = [np.bincount(part.ravel(), minlength=count).clip(1) for part in numbers]
     return Lines(keep, np.stack([positions, numbers], -1), np.array(lengths, np.int32))
 

@@ -87,7 +87,7 @@ class Peer(nn.Module):
         targets, negatives = batch["targets"].flatten(), batch["negatives"]
         own = (hidden * functional.embedding(targets, rows)).sum(1) + bias[targets]
         logits = functional.linear(
-            hidden, functional.embedding(negatives, rows), bias[negatives] - batch["log_chances"]
+            hidden, functional.embedding(negatives, rows), bias[negatives] - batch["log_q"]
         )
         logits.data[batch["hit_tokens"], batch["hit_places"]] = -torch.inf
         return (torch.logaddexp(logits.logsumexp(1).float(), own) - own).mean()

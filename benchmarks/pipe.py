@@ -86,7 +86,7 @@ def main():
             f"{statistics.quantiles(times, n=20, method='inclusive')[-1]:.1f}, most {max(times):.1f}"
         )
 
-    # An export pays once for a beginning that lines share, so each round of the text begins otherwise.
+    # An export pays once for a prefix that lines share, so each round of the text begins otherwise.
     rotated = (
         " ".join(words[turn % len(words) :] + words[: turn % len(words)])
         for turn in itertools.count()

@@ -47,7 +47,7 @@ class OnJax:
         return jax.extend.backend.get_backend().compile_and_load(text, jax.devices()[:1])
 
     def load(self, arrays):
-        """From a checkpoint's, which lack the spare word."""
+        """From a checkpoint's, which lack the padding row."""
         self.state = {}
         for key, x in self.described.items():
             value = np.asarray(arrays[key], x["dtype"])

@@ -17,7 +17,7 @@ PAGE_START = """# Settings
 
 Any of these goes into a config file, or on the command line as `--key=value`. `lstm-lm --help
 --mode=MODE` lists those that one mode reads. A *fixed* setting cannot change when a run is resumed.
-A setting that cannot act gets a note, which names what it needs.
+A setting for a mode or a part that is not in use gets a note, which names what it needs.
 
 This page is generated: `python -m lm.cli.help > docs/settings.md`.
 """

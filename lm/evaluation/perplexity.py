@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.data.batches import feed_arrays
-from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.store import Corpus, Size
+from lm.data.corpus.vocabulary import TextEncoder
 from lm.data.text.tokenizer import UNK, Ids, Tokenizer, warn_if_unknown
 from lm.evaluation.segments import PerToken, Segments, covered, inputs_for, measures, segments_of
 from lm.kernels.plan import Plan, plan_for

@@ -173,7 +173,7 @@ DEFAULT_NGRAM_WEIGHT = 0.05
 class Features(NamedTuple):
     acoustic: Values
     weighted: Values
-    """[H, weights]: what each of `Weights` multiplies."""
+    """[H, weights]: what each of the `RescoringWeights` multiplies."""
     groups: Groups
 
     def totals(self, weights: RescoringWeights) -> Values:

@@ -52,7 +52,7 @@ def _kept(state: Tensor, keep: Tensor | None) -> Tensor:
 
 
 def _gates(z: Tensor, c: Tensor, now: _LSTMInputs) -> tuple[Tensor, Tensor]:
-    """The rest of `cells.lstm.LSTM.step`, in float32."""
+    """The rest of `LSTM.step`, in float32."""
     # sigmoid(x) = (1 + tanh(x / 2)) / 2, so one tanh serves all four gates. Apart, XLA fuses
     # them into the in-place update of c, which it does not vectorise on a CPU.
     halves = np.repeat(np.array([0.5, 0.5, 1, 0.5], np.float32), c.shape[0])

@@ -140,7 +140,7 @@ def test_the_samplers_search_finds_what_a_plain_one_does(zipfian):
         assert np.array_equal(ours.draw(tf.constant(u, tf.float64)).words, plain.draw(u)[0])
 
 
-def test_negatives_are_distinct_and_drawn_with_their_stated_chances():
+def test_negatives_are_distinct_and_drawn_with_their_stated_probabilities():
     random = np.random.default_rng(0)
     counts = random.permutation(10_000 // np.arange(1, 301))  # In no order of frequency.
     sampler = Sampler(counts, 60, 0.75)

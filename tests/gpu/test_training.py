@@ -216,12 +216,26 @@ def test_each_dataset_op_runs_on_the_host_and_only_dense_tensors_leave_it(zipfia
         tf.identity(tf.data.experimental.to_variant(dataset))
 
 
-@pytest.mark.parametrize("name", ["lstm-wkt103-mixed", "lstm-wkt103-adaptive"])
-def test_one_replica_of_eight_needs_the_memory_that_its_plan_says(name, zipfian):
-    """All eight would compile for minutes: the clusters page has that command."""
+NOT_FITTED = {
+    "model.layers": [640] * 4,
+    "model.cell": "gru",
+    "dtype": "float32",
+    "bptt": 200,
+    "batch_size_per_gpu": 72,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("lstm-wkt103-mixed", NOT_FITTED), ("lstm-wkt103-adaptive", {})],
+    ids=["not fitted", "fitted"],
+)
+def test_one_replica_of_eight_needs_the_memory_that_its_plan_says(name, changes, zipfian):
+    """The plan's factors were fitted to the two WikiText-103 recipes, so one case is unlike both.
+    All eight would compile for minutes: the clusters page has that command."""
     gc.collect()
     before = tf.config.experimental.get_memory_info("GPU:0")["current"] / 2**30
-    learner = Learner(lm.load_config(name), zipfian, Replicas(["/GPU:0"], processes=8))
+    learner = Learner(lm.load_config(name, changes), zipfian, Replicas(["/GPU:0"], processes=8))
     tf.config.experimental.reset_memory_stats("GPU:0")
     take_steps(learner, range(2), 0.001)
     planned = footprint_of(learner.config, learner.task).on_a_gpu(

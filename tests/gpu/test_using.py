@@ -43,13 +43,38 @@ def test_tf32_is_counted_where_it_is_on(null, counts):
     assert (counts() - before)["tf32_calls"] > 0
 
 
+CACHE = ["--eval.cache_size=500", "--eval.cache_theta=1", "--eval.cache_lambda=0.1"]
+DYNAMIC = [
+    "--eval.dynamic",
+    "--eval.dynamic_rate=0.1",
+    "--eval.dynamic_decay=0",
+    "--eval.dynamic_limit=0.1",
+]
+
+
 @pytest.mark.parametrize(
-    "memory",
-    [["--eval.cache_size=50"], ["--eval.dynamic"], ["--eval.dynamic", "--eval.cache_size=50"]],
-    ids=" ".join,
+    "flags", [CACHE, DYNAMIC, CACHE + DYNAMIC], ids=["cache", "dynamic", "both"]
 )
-def test_the_cache_and_dynamic_evaluation(memory, evaluate):
-    assert "Tuning" in evaluate(*memory, "--data.max_valid_tokens=300").err
+def test_the_caches_states_and_the_adapted_weights_stay_on_the_gpu(flags, evaluate, real, tmp_path):
+    """So each further token costs the host only its own few numbers."""
+    texts = (write_corpus(tmp_path / str(n), lines=(n, 1, 1)) / "train.txt" for n in (1000, 2000))
+    short, long = (evaluate(*flags, f"--input={text}") for text in texts)
+    tokens = long.result["tokens"] - short.result["tokens"]
+    copied = long.counts["to_host_bytes"] - short.counts["to_host_bytes"]
+    assert real or 0 < copied <= 16 * tokens
+
+
+def test_the_cache_and_dynamic_evaluation_are_tuned_on_a_gpu(evaluate, trained):
+    evaluate("--eval.dynamic", "--eval.cache_size=50", "--data.max_valid_tokens=300")
+    tuned = json.loads((trained / "tuning.json").read_text())
+    names = {name for values in tuned.values() if isinstance(values, dict) for name in values}
+    assert names == {
+        "cache_theta",
+        "cache_lambda",
+        "dynamic_rate",
+        "dynamic_decay",
+        "dynamic_limit",
+    }
 
 
 def test_scoring_generation_and_export(trained, command, real, counts, tmp_path):

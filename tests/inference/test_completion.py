@@ -15,7 +15,7 @@ from tests.bigrams import KINDS, Bigrams, corpus_of, model_of, sentences
 FEW_LETTERS = ["a", "ab", "abba", "b", "ba", "bab", "a'b", "b-a", "ab,", "bé", "(ba)"]
 
 
-def chance_of(model, before, word):
+def prob_of(model, before, word):
     """Plainly: of the tokens of the text with the word, and then of a token that is no part of a word."""
     ids, state, total = [model.eos_id, *model.encode(before + word)], model.initial_state(), 0.0
     for token, following in zip(ids, [*ids[1:], None], strict=True):
@@ -31,7 +31,7 @@ def chance_of(model, before, word):
 
 def assert_exhaustive(model, text, candidates, k):
     before, start = text[: text.rfind(" ") + 1], text.rpartition(" ")[2]
-    probs = {x: chance_of(model, before, x) for x in candidates if x.startswith(start)}
+    probs = {x: prob_of(model, before, x) for x in candidates if x.startswith(start)}
     expected, found = sorted(probs, key=probs.get, reverse=True)[:k], model.complete(text, k)
     assert [x.word for x in found] == expected
     ratios = [x.probability / probs[x.word] for x in found]

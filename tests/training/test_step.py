@@ -272,7 +272,7 @@ def test_the_touched_words_get_their_own_spelling(build):
     assert not train(learner, 0, 1).variables[0].to_host()["spelling"].any()
     spelling, words = learner.spelling, learner.spec.layout.vocab_size
     table, shared = (tf.random.stateless_normal([n, 16], [1, n]) for n in (words, 8))
-    touched = tf.constant([70, 3, 41, words], tf.int64)  # The last is the spare word.
+    touched = tf.constant([70, 3, 41, words], tf.int64)  # The last is the padding row.
     some = tf.gather(table, touched % words)
     whole = spelling.folded({"output/table": table, SPELLING: shared})["output/table"]
     found = spelling.folded({"output/table": some, SPELLING: shared}, touched)["output/table"]

@@ -16,10 +16,10 @@ import numpy as np
 
 from lm.config import Config
 from lm.data.corpus import vocabulary
-from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.splits import SPLITS
 from lm.data.corpus.store import ID_TYPE, MixSource, Size, Writer
 from lm.data.corpus.texts import Texts
+from lm.data.corpus.vocabulary import TextEncoder
 from lm.data.text import pieces
 from lm.data.text.tokenizer import Ids, Tokenizer
 from lm.util.console import say

@@ -11,12 +11,12 @@ from lm.config.overrides import defaults, override, without_secrets
 from lm.config.roles import FILES, READING
 from lm.config.settings import LEGACY_SPLITS
 from lm.data.corpus import given, mixing, reading, sources, vocabulary
-from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.reuse import cached, work_folder
 from lm.data.corpus.sources import Source, SplitPatterns
 from lm.data.corpus.splits import SPLITS, WHOLE, Splits
 from lm.data.corpus.store import GIVEN, MANIFEST, Corpus, Writer
 from lm.data.corpus.texts import Texts
+from lm.data.corpus.vocabulary import TextEncoder
 from lm.data.text import spoken
 from lm.data.text.tokenizer import Tokenizer
 from lm.places import data_folder

@@ -14,8 +14,8 @@ from backports import zstd
 import lm
 from lm import UserError, resolve
 from lm.data.corpus import given
-from lm.data.corpus.encoder import TextEncoder
 from lm.data.corpus.prepare import prepare
+from lm.data.corpus.vocabulary import TextEncoder
 from lm.data.text.tokenizer import Tokenizer, nfc
 from lm.util.framework import tf
 from tests import support
@@ -163,7 +163,7 @@ def test_zstandard_files_and_archives(text_folder, tmp_path):
 
 
 def test_words_are_cut_in_threads_as_the_tokenizer_cuts_them(monkeypatch):
-    monkeypatch.setattr("lm.data.corpus.encoder.BYTES_PER_CHUNK", 3000)
+    monkeypatch.setattr("lm.data.corpus.vocabulary.BYTES_PER_CHUNK", 3000)
     letters = [chr(i) for i in range(1, 0x3100)] + ["\ufeff", chr(sys.maxunicode)]
     assert sum(map(str.isspace, letters)) == sum(chr(i).isspace() for i in range(sys.maxunicode))
     blocks = ["a".join(letters[i : i + 50]) + "\n" for i in range(0, len(letters), 50)]

@@ -27,7 +27,7 @@ def export(classifier_run, tmp_path_factory):
     return folder
 
 
-def chances(predictions):
+def probs_of(predictions):
     return np.array([list(each.probabilities.values()) for each in predictions])
 
 
@@ -53,16 +53,16 @@ def test_evaluation_counts_what_classify_says(model, classifier_run, command, tm
 
 
 def test_a_text_is_the_same_alone_in_any_batch_and_in_the_export(model, export):
-    alone = chances(map(model.classify, TEXTS))
+    alone = probs_of(map(model.classify, TEXTS))
     np.testing.assert_allclose(alone.sum(1), 1, atol=1e-5)
     for each in (model, lm.load(export)):
-        np.testing.assert_allclose(chances(each.classify(TEXTS)), alone, atol=1e-5)
+        np.testing.assert_allclose(probs_of(each.classify(TEXTS)), alone, atol=1e-5)
         np.testing.assert_allclose(
-            chances(each.classify(TEXTS[::-1] * 11))[12::-1], alone, atol=1e-5
+            probs_of(each.classify(TEXTS[::-1] * 11))[12::-1], alone, atol=1e-5
         )
         assert each.classify([]) == [] and each.classes == ("<high>", "low", "mid")
     np.testing.assert_allclose(
-        chances(lm.load(export, int8=True).classify(TEXTS)), alone, atol=0.05
+        probs_of(lm.load(export, int8=True).classify(TEXTS)), alone, atol=0.05
     )
     assert (export / "savedmodel").exists() and (export / "model.tflite").exists()
 
