@@ -4,6 +4,7 @@ The strategy runs the replicas and sums between them. Each replica owns plain va
 apply the same update to the same sums; mirrored variables would sum a second time.
 """
 
+import functools
 import itertools
 import socket
 from collections.abc import Callable, Sequence
@@ -58,8 +59,13 @@ class Mirrored(_OnStrategy):
     def __init__(self, devices: Sequence[str], cluster: ClusterSettings) -> None:
         super().__init__(devices)
         nccl = self.gpu and cluster.reduction == "nccl"
-        # Our sums are packed already.
-        reduction = tf.distribute.NcclAllReduce(0) if nccl else tf.distribute.ReductionToOneDevice()
+        # Not AddN, whose order is not fixed: see `framework.load`.
+        in_order = tf.distribute.ReductionToOneDevice(
+            None, functools.partial(functools.reduce, tf.add)
+        )
+        reduction = (
+            tf.distribute.NcclAllReduce(0) if nccl else in_order
+        )  # Our sums are packed already.
         self.strategy = tf.distribute.MirroredStrategy(devices, reduction)
 
 

@@ -3,16 +3,20 @@
 import re
 
 import pytest
+from tensorflow.python.eager import context
 
 import lm
+from lm.data.corpus.prepare import prepare
 from lm.evaluation.perplexity import Scorer
 from lm.kernels import softmax
 from lm.kernels.plan import plan_for
 from lm.model.network import zero_state
 from lm.model.spec import model_spec
 from lm.parallel.replicas import Replicas
+from lm.parallel.start import start
 from lm.training.learner import Learner
 from lm.util.framework import tf
+from tests import support
 from tests.graphs import walk
 from tests.reference import VOCABULARY, random_weights
 from tests.support import traced_step
@@ -87,3 +91,22 @@ def test_evaluation_on_a_gpu_uses_cudnn_even_where_training_cannot():
     )
     ops = walk(scorer.forward.get_concrete_function(*arguments).graph)
     assert [op.get_attr("is_training") for op, _ in ops if op.type == "CudnnRNNV3"] == [False]
+
+
+@pytest.mark.parametrize("settings", [{"iter_size": 2}, {"num_gpus": 3}], ids=str)
+def test_a_step_adds_in_a_fixed_order(settings, text_folder):
+    """An AddN of three or more starts from whichever buffer is free, so equal runs would drift apart."""
+    changes = {"use_cpp_kernels": False, "batch_size_per_gpu": 32, "bptt": 2} | settings
+    config = support.config(changes, data_root=text_folder)
+    with start(config) as replicas:
+        learner = Learner(config, prepare(config), replicas)
+        step_input = next(learner.feed([0], lambda _: (0, False)))
+        context.enable_run_metadata()
+        try:
+            learner.step(step_input)
+            graphs = context.export_run_metadata().function_graphs
+        finally:
+            context.disable_run_metadata()
+    nodes = [node for x in graphs for graph in x.partition_graphs for node in graph.node]
+    sums = [x for x in nodes if x.op == "AddN" and x.attr["T"].type == tf.float32.as_datatype_enum]
+    assert sums and max(x.attr["N"].i for x in sums) == 2
