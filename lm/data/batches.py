@@ -263,6 +263,7 @@ class Loader:
     def __init__(self, pipeline: Pipeline[Any], replicas: Sequence[int]) -> None:
         self.pipeline = pipeline
         self.replicas = replicas
+        silence_onednn(tf.int64)
         self._build = pipeline.builder(replicas)
         self._map = traced(self._packed)
         self._specs: Any = None
@@ -299,7 +300,6 @@ class Loader:
             return dataset.with_options(options), list(shapes)
 
     def chunks(self, steps: Sequence[int], controls_at: ControlsAt) -> Iterator[Chunk]:
-        silence_onednn(tf.int64)
         size = max(1, min(TABLE_STEPS, TABLE_NUMBERS // self.pipeline.sharding.global_batch))
         for first in range(0, len(steps), size):
             dataset, shapes = self.dataset(steps[first : first + size], controls_at)

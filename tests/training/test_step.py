@@ -10,6 +10,7 @@ from lm.parallel.start import start
 from lm.runs.checkpoints import weights_in
 from lm.training.learner import Learner
 from lm.training.reporting import bytes_exchanged
+from lm.training.schedule import Progress
 from lm.training.state import Controls, initial_state
 from lm.util.framework import tf
 from lm.util.tensors import map_leaves, traced
@@ -149,6 +150,21 @@ def test_clipping_comes_after_the_sum(build):
     assert np.sqrt(sum(((after[k] - before[k]) ** 2).sum() for k in after)) == pytest.approx(
         0.01, rel=1e-3
     )
+
+
+def test_a_gradient_within_the_limit_is_not_clipped(build):
+    learner = build(max_grad_norm=1000, optimizer={"kind": "sgd", "learning_rate": 1})
+    before = weights_of(learner.variables[0])
+    after = weights_of(train(learner, 0, 1).variables[0])
+    moved = np.sqrt(sum(((after[k] - before[k]) ** 2).sum() for k in after))
+    assert moved == pytest.approx(learner.read().grad_norm, rel=1e-3)
+
+
+def test_the_rate_follows_a_varied_windows_length(build):
+    learner = build(bptt=10, data={"varied_windows": True}, optimizer={"learning_rate": 0.5})
+    steps = range(learner.steps_per_epoch)
+    found = {(learner.pipeline.shape_at(x), learner.controls(Progress(), x)[0]) for x in steps}
+    assert dict(found) == pytest.approx({5: 0.25, 9: 0.45, 10: 0.5, 11: 0.55}) and len(found) == 4
 
 
 def test_large_scales_keep_the_gradients_of_a_very_large_batch(build):
