@@ -351,9 +351,8 @@ class SubwordSearch:
         candidates = {0: [Candidate(1.0, root, (), b"")]}
         found = []
         for place in range(max(1, len(typed))):
-            here = sorted(candidates.get(place, ()), key=lambda x: -x.prob)[
-                :CANDIDATES_PER_POSITION
-            ]
+            here = sorted(candidates.get(place, ()), key=lambda x: -x.prob)
+            here = here[:CANDIDATES_PER_POSITION]
             yield from forward_nodes(candidate.node for candidate in here)
             for candidate in here:
                 if len(tokens := self._vocabulary.with_prefix(typed[place:])):

@@ -418,6 +418,7 @@ def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
         texts = [each.text for each in group]
         reference = marked_references.get(key)
         aligned += [(0, 0)] * len(texts) if reference is None else _aligned(reference, texts, units)
+    deleted = [_aligned(marked_references[x], [""], units)[0] for x in undecoded]
     counts, lengths = np.array(aligned, np.int64).T
     return Errors(
         counts.astype(np.float64),
@@ -425,9 +426,7 @@ def errors_of(lists: Lists, references: Mapping[str, str | Marked]) -> Errors:
         np.array([key in marked_references for key in lists]),
         "characters" if unspaced else "words",
         Groups(list(map(len, lists.values()))),
-        np.array(
-            [_aligned(marked_references[x], [""], units)[0] for x in undecoded], np.int64
-        ).reshape(-1, 2),
+        np.array(deleted, np.int64).reshape(-1, 2),
     )
 
 

@@ -25,8 +25,6 @@ from lm.util.tensors import Activations, F, LayerState, Params, Tensor, f32
 
 WORK_PER_THREAD = 1 << 19
 """Multiplications between two meetings of the threads. With fewer, another thread does not pay."""
-
-
 SOURCES = Path(__file__).with_name("cpp")
 OPTIONS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-fvisibility=hidden"]
 
