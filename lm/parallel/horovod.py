@@ -105,7 +105,7 @@ class Horovod(Replicas):
         return self.is_elastic and _host_changes().is_set()
 
     def _all_reduce(self, flat: tf.Tensor, name: str) -> tf.Tensor:
-        return self.hvd.allreduce(flat, op=self.hvd.AllReduce, name=name)
+        return self.hvd.allreduce(flat, op=self.hvd.Sum, name=name)
 
     def _on_host(self, collective: str, values: NDArray[Any], **options: Any) -> NDArray[Any]:
         with tf.device("/CPU:0"):
@@ -113,7 +113,7 @@ class Horovod(Replicas):
             return function(tf.constant(values), name=collective, **options).numpy()
 
     def _sum_processes(self, values: NDArray[Any]) -> NDArray[Any]:
-        return self._on_host("allreduce", values, op=self.hvd.AllReduce)
+        return self._on_host("allreduce", values, op=self.hvd.Sum)
 
     def _gather_processes(self, rows: NDArray[Any]) -> NDArray[Any]:
         return self._on_host("allgather", rows)
