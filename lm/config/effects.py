@@ -117,9 +117,8 @@ NEEDS = {
     "schedule.plateau_factor": _when("schedule.plateau_patience"),
     "averaging.decay": _when("averaging.kind", "moving"),
     "averaging.patience averaging.start_step": _when("averaging.kind", "asgd"),
-    "loss_scaling loss_scale.initial loss_scale.factor loss_scale.window loss_scale.m*imum": Condition(
-        "dtype=mixed", lambda c: c.scales_loss
-    ),
+    "loss_scaling loss_scale.initial loss_scale.factor loss_scale.window loss_scale.minimum "
+    "loss_scale.maximum": Condition("dtype=mixed", lambda c: c.scales_loss),
     "loss_scale.log_max loss_scale.beta* loss_scale.deviations": Condition(
         "dtype=mixed and loss_scaling=LogMax",
         lambda c: c.scales_loss and c.loss_scaling == "LogMax",

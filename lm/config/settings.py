@@ -197,8 +197,9 @@ class OptimizerSettings(GroupWithParts):
 
     @property
     def decay(self) -> float:
-        default = OPTIMIZER.of(self).default_weight_decay
-        return default if self.weight_decay is None else self.weight_decay
+        if self.weight_decay is None:
+            return OPTIMIZER.of(self).default_weight_decay
+        return self.weight_decay
 
 
 @with_parts

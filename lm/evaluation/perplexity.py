@@ -155,9 +155,9 @@ class Scorer:
             positions = _joined(batch.windows)
             values = tensor.numpy()
             result[positions[positions >= 0]] = 0
-            for tokens in batch.softmax_batches:
-                result[positions[tokens.tokens[: tokens.real]]] += values[: tokens.real]
-                values = values[len(tokens.tokens) :]
+            for part in batch.softmax_batches:
+                result[positions[part.tokens[: part.real]]] += values[: part.real]
+                values = values[len(part.tokens) :]
         return result
 
 

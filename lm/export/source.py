@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from lm.data.text.tokenizer import Floats
 from lm.export.recogniser import TokenMap
 from lm.inference.checkpoint_engine import CheckpointEngine, ReferenceScores
+from lm.inference.engines import Step
 from lm.util.framework import quiet, tf
 from lm.util.tensors import Params, Tensor
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
 OPSET = 17
 
 

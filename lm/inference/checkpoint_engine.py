@@ -182,7 +182,7 @@ class NextTokenEngine(CheckpointEngine):
 
     def worked_example(self, line: str, tokenizer: Tokenizer) -> dict[str, Any]:
         ids = np.array([tokenizer.eos, *tokenizer.encode(line), tokenizer.eos])
-        log_probs = np.array([x[0, ids[time + 1]] for time, _, x in self.unroll([ids[:-1]])], float)
+        log_probs = np.array(self.token_log_probs(ids))
         return {
             "ids": ids[1:-1].tolist(),
             "log_prob": round(log_probs.sum(), 4),
@@ -231,7 +231,7 @@ class ClassEngine(CheckpointEngine):
         """The `[B, classes]` log-probabilities are of the texts that end with `ids`."""
         layers, count, total, peak = tf.split(state, self._sizes, 1)
         x, after = self.network.layers(params, ids, split_state(self.spec, layers))
-        before_any = (1 - tf.minimum(count, 1.0)) * pooling.NEGATIVE_INFINITY
+        before_any = (1 - tf.minimum(count, 1.0)) * pooling.MASK_VALUE
         pools = pooling.Pools(x, total + x, tf.maximum(peak + before_any, x))
         count = count + 1
         log_probs = pooling.log_probs(params, pooling.summary(self.spec, pools, count))

@@ -132,12 +132,13 @@ def read_block_list(path: str | None, encoding: str) -> tuple[str, ...]:
         return ()
     file = File.on_disk(Path(path).expanduser(), path)
     lines = tuple(reading.in_lines(reading.read_raw_text(file, encoding)))
-    if not any(map(_words, lines)):
+    phrases = {number: " ".join(_words(line)) for number, line in enumerate(lines, 1)}
+    if not any(phrases.values()):
         warn(f"complete.block {path} is empty, so nothing is blocked.")
-    entries = ((number, line) for number, line in enumerate(lines, 1) if _words(line))
-    others = [x for x in entries if not WORD.fullmatch(" ".join(_words(x[1])))]
+    others = [number for number, x in phrases.items() if x and not WORD.fullmatch(x)]
     if others:
-        number, line = others[0]
+        number = others[0]
+        line = lines[number - 1]
         more = f" (and {len(others) - 1:,} more)" if len(others) > 1 else ""
         warn(
             f"{path}, line {number}{more}: {line[:40]!r} is not a single word, and is blocked only "

@@ -37,7 +37,7 @@ class Scores(NamedTuple):
     """[ids]"""
     predictions: Floats | None
     """[ids, 2], if asked for. Of the distribution that predicted each token: its entropy, and its
-    probability of a token that `Tokenizer.ends_word`."""
+    probability of a token that ends a word (`Tokenizer.ends_word`)."""
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -113,6 +113,11 @@ class Engine(ABC):
                     state = state * (ids != self.tokenizer.eos)[:, None]
                 log_probs, state = (step or self.step)(ids, state)
                 yield time, rows, np.asarray(log_probs)
+
+    def token_log_probs(self, ids: Ids) -> list[float]:
+        """Of each id after the first, read step by step from a zero state."""
+        steps = self.unroll([ids[:-1]])
+        return [float(log_probs[0, ids[time + 1]]) for time, _, log_probs in steps]
 
     def classify(self, texts: Sequence[Ids]) -> Floats:
         """A classifier's `[texts, classes]` log-probabilities."""

@@ -48,7 +48,7 @@ def unrolled(chain: Chain[T] | None) -> tuple[T, ...]:
 
 @dataclass(eq=False, slots=True)
 class History:
-    """The words so far. Decoders keep these, so they never change."""
+    """The words so far. Decoders keep these, so one never changes once it is returned."""
 
     words: Chain[str] | None
     ids: Chain[int] | None
@@ -133,7 +133,9 @@ class WordScorer:
             node = history.node
             log_prob = history.terms.lm_weight + float(node.log_probs[token])
             history.terms = history.terms._replace(lm_weight=log_prob)
-            history.node = children.setdefault((node, token), Node(token, node.state))
+            if (node, token) not in children:
+                children[node, token] = Node(token, node.state)
+            history.node = children[node, token]
         while len(self._cached) > self._max_cached:
             if oldest := self._cached.popleft()():
                 oldest.output = None

@@ -67,10 +67,8 @@ class _ReadAhead(Generic[T]):
 
 
 def available_batches(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
-    """Input whose writer may wait for an answer: what has come is answered, and no more is waited for.
-
-    Batches of all that came while the last was in use: one line from a writer that waits, and thousands
-    from a fast one. An error in reading is raised after the items before it."""
+    """Batches of all that came while the last was in use: one line from a writer that waits for its
+    answer, and thousands from a fast one. An error in reading is raised after the items before it."""
     ahead = _ReadAhead[T]()
     threading.Thread(target=ahead.fill, args=(items, length), daemon=True).start()
     try:

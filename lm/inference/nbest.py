@@ -363,7 +363,7 @@ def _named(ids: Collection[str]) -> str:
 def _advanced(
     costs: NDArray[np.int64], reference: Marked, hypothesis: NDArray[np.str_], units: Units
 ) -> NDArray[np.int64]:
-    """Levenshtein's recurrence. `costs` [len(heard) + 1] are of aligning each prefix of `hypothesis` with
+    """Levenshtein's recurrence. `costs` [len(hypothesis) + 1] are of aligning each prefix of `hypothesis` with
     what precedes `reference`, and the result is the same for its end."""
     insertions = AN_ERROR * np.arange(len(costs))
     for part in reference:

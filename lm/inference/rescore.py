@@ -50,8 +50,7 @@ def _log_prob(form: str, engine: Engine, counts: NDArray[np.int64] | None) -> fl
     """Pieces are long enough for their counts to tell. Of characters, the model has to be asked."""
     tokenizer = engine.tokenizer
     if tokenizer.kind == "char":
-        ids = tokenizer.lookup(f" {form} ")
-        return sum(float(x[0, ids[time + 1]]) for time, _, x in engine.unroll([ids[:-1]]))
+        return sum(engine.token_log_probs(tokenizer.lookup(f" {form} ")))
     ids = tokenizer.lookup(tokenizer.tokenize(form))
     probs = 0.1 / (ids + 1) if counts is None else (counts[ids] + 0.5) / counts.sum()
     return float(np.log(probs).sum())
@@ -84,8 +83,10 @@ def truecaser(
     engine: Engine, counts: NDArray[np.int64] | None, texts: Collection[str]
 ) -> Callable[[str], str]:
     """For each of `texts`. `counts` say how often training saw each token."""
+    if engine.tokenizer.spoken.case != "keep":
+        return str
     case = engine.tokenizer.letter_case(counts)
-    if engine.tokenizer.spoken.case != "keep" or case == "none":
+    if case == "none":
         return str
     if case != "both":
         return _outside_tags(str.lower if case == "lower" else str.upper)

@@ -79,8 +79,8 @@ class LineScorer:
     def _variants(self, line: str) -> list[Tokenized]:
         """A space at a line's end is a token to some tokenizers. Most corpora never have one there,
         and a few, like WikiText, always do. So such a line is scored both ways."""
-        scored = [line] if self.tokenizer.kind == "word" else dict.fromkeys([line, line.rstrip()])
-        texts = {variant: self.tokenizer.rewrite(variant + "\n") for variant in scored}
+        variants = [line] if self.tokenizer.kind == "word" else dict.fromkeys([line, line.rstrip()])
+        texts = {variant: self.tokenizer.rewrite(variant + "\n") for variant in variants}
         return [Tokenized(x, text, self.tokenizer.tokenize(text)) for x, text in texts.items()]
 
     def _scores(self, ids: Ids, segments: Segments, detailed: bool) -> Scores:
@@ -94,8 +94,10 @@ class LineScorer:
         ids = np.concatenate(by_variant)
         self.check_coverage(ids, "the input")
         segments = segments_at(len(ids), np.cumsum(list(map(len, by_variant))))
-        line_ends = np.flatnonzero((ids == tokenizer.eos) & (not carries)) + 1
-        read_apart = segments_at(len(ids), [*segments[:, 1], *line_ends])
+        read_apart = segments
+        if not carries:
+            line_ends = np.flatnonzero(ids == tokenizer.eos) + 1
+            read_apart = segments_at(len(ids), [*segments[:, 1], *line_ends])
         log_probs, predictions = self._scores(ids, read_apart, detailed)
         tokens = chain.from_iterable(x.tokens for _, variants in lines for x in variants)
         oov_tokens = tokenizer.oov_tokens(tokens, ids)

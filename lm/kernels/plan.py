@@ -129,7 +129,7 @@ def _head(
 def _on_a_gpu(
     device: str, config: Config, spec: ModelSpec, kernel_check: check.KernelCheck, dtype: tf.DType
 ) -> Plan:
-    recurrence: Recurrence = Scan(spec.cell, left_operand=False)
+    recurrence: Recurrence = Scan(spec.cell, matrix_on_left=False)
     summary = "compiled loop"
     if setting := _cudnn_blocker(config, spec.cell, kernel_check.with_mask):
         summary += f"; {setting} keeps cuDNN off"
@@ -180,7 +180,7 @@ def _on_a_cpu(
         else:
             notes.append("For faster training on a CPU, run `lstm-lm-kernels` once.")
 
-    recurrence: Recurrence = SplitBatch(Scan(cell, left_operand=True), CPU_TILE)
+    recurrence: Recurrence = SplitBatch(Scan(cell, matrix_on_left=True), CPU_TILE)
     summary = "compiled loop"
     summary += f"; the softmax in C++ for {library.variant.name}" if library else ""
     if check.shaped_like(cell, LSTM) and not getattr(cell, "recurrent_projection", None):

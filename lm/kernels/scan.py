@@ -123,16 +123,16 @@ def check_step(spec: ModelSpec, with_mask: bool) -> None:
 
 
 class Scan:
-    def __init__(self, cell: Cell, left_operand: bool) -> None:
+    def __init__(self, cell: Cell, matrix_on_left: bool) -> None:
         self.cell = cell
-        self.left_operand = left_operand
+        self.matrix_on_left = matrix_on_left
         self.forward = compiled(self._forward)
         self.backward = compiled(self._backward)
 
     def _times(self, operand: Tensor, transposed: Tensor) -> Tensor:
         """`operand @ matrix`, given the matrix transposed."""
         operand = tf.cast(operand, transposed.dtype)
-        if not self.left_operand:
+        if not self.matrix_on_left:
             return tf.matmul(operand, transposed, transpose_b=True)
         return tf.transpose(barrier(transposed @ barrier(tf.transpose(operand))))
 

@@ -76,7 +76,7 @@ class Network:
         self.recurrence = recurrence
         self.dtype = dtype
         self._embed = jit(self._embedded)
-        self._top = jit(_output_layer)
+        self._top = jit(_dropout_and_project)
 
     @staticmethod
     @functools.lru_cache(16)
@@ -167,7 +167,7 @@ def _adaptive(spec: ModelSpec, params: Params, ids: Tensor) -> Tensor:
     return sum(parts[1:], parts[0])
 
 
-def _output_layer(
+def _dropout_and_project(
     params: Params, features: Activations, dropout: Dropout
 ) -> tuple[Activations, Scalar]:
     x = dropout.activations(features, "output", dropout.rates.output)

@@ -63,9 +63,8 @@ class Mirrored(_OnStrategy):
         in_order = tf.distribute.ReductionToOneDevice(
             None, functools.partial(functools.reduce, tf.add)
         )
-        reduction = (
-            tf.distribute.NcclAllReduce(0) if nccl else in_order
-        )  # Our sums are packed already.
+        # Our sums are packed already.
+        reduction = tf.distribute.NcclAllReduce(num_packs=0) if nccl else in_order
         self.strategy = tf.distribute.MirroredStrategy(devices, reduction)
 
 

@@ -99,7 +99,10 @@ def task_for(config: Config, corpus: Corpus, replicas: Replicas) -> Task:
 
 def reader_for(config: Config) -> Reader:
     """How the task's text is prepared, which needs no TensorFlow."""
-    from lm.data.corpus.prepare import Reader
-    from lm.tasks.classifier.labelled import LabelledText
+    if config.task == "classifier":
+        from lm.tasks.classifier.labelled import LabelledText
 
-    return LabelledText() if config.task == "classifier" else Reader()
+        return LabelledText()
+    from lm.data.corpus.prepare import Reader
+
+    return Reader()

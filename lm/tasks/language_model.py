@@ -74,8 +74,11 @@ class LanguageModelTask(Task):
 
     @cached_property
     def pipeline(self) -> WindowPipeline:
-        text = self.corpus.ids("train"), self.corpus.counts, self.eos
-        return WindowPipeline(self.config, self.spec.layout, *text, self.replicas.count)
+        ids = self.corpus.ids("train")
+        counts = self.corpus.counts
+        return WindowPipeline(
+            self.config, self.spec.layout, ids, counts, self.eos, self.replicas.count
+        )
 
     @property
     def valid_tokens(self) -> int:

@@ -112,7 +112,7 @@ def benchmark(config: Config, corpus: Corpus, steps: int, untimed: int) -> dict[
             meter.count(step_input)
             learner.step(step_input)
             replicas.watchdog.heartbeat()
-        metrics_now = learner.read()
-        facts = {"loss": metrics_now.loss, "grad_norm": metrics_now.grad_norm}
+        metrics = learner.read()
+        facts = {"loss": metrics.loss, "grad_norm": metrics.grad_norm}
         facts |= {"steps": steps - untimed, "replicas": replicas.count, "rank": replicas.rank}
         return meter.read() | facts

@@ -21,7 +21,7 @@ from lm.optim.optimizers import OPTIMIZER
 from lm.parallel import devices
 from lm.parallel.replicas import Replicas
 from lm.parallel.start import start
-from lm.tasks import Task, task_for
+from lm.tasks import Task, task_for, task_type
 from lm.training.learner import Learner
 from lm.training.reporting import warn_of_waste
 from lm.training.schedule import Progress, learning_rate, total_steps, validation_steps
@@ -182,7 +182,7 @@ TIMED_SHARE, MAX_TIMED_SECONDS = 0.02, 20.0
 SPARE_SHARE, SPARE_SECONDS = 0.03, 6.0
 """Left for an error in the timing, and for loading TensorFlow, saving and writing the report."""
 TIMED_VALIDATION_TOKENS = 20_000
-MAX_WARMUP_STEPS = 200
+STEPS_SEARCHED_FOR_SHAPES = 200
 
 
 def _seconds_for(learner: Learner, steps: list[int]) -> float:
@@ -196,7 +196,7 @@ def _seconds_for(learner: Learner, steps: list[int]) -> float:
 
 
 def step_seconds(learner: Learner, allowed: float) -> float:
-    _seconds_for(learner, learner.first_step_of_each_shape(MAX_WARMUP_STEPS))
+    _seconds_for(learner, learner.first_step_of_each_shape(STEPS_SEARCHED_FOR_SHAPES))
     steps = [0, 1]
     # A round that takes a third of the time ends it. The earlier ones have met most padded sizes.
     while (seconds := _seconds_for(learner, steps)) < allowed / 3:
@@ -294,7 +294,7 @@ class MeasuredSpeed(NamedTuple):
 
 
 def _timed(config: Config, corpus: Corpus, replicas: Replicas, validates: bool) -> MeasuredSpeed:
-    spec = task_for(config, corpus, replicas).spec
+    spec = task_type(config).spec_for(config, len(corpus.counts), len(corpus.classes))
     sharding = Sharding.of(config, replicas.count)
     flops = devices.flops_to_time(replicas.devices[0])
     tokens = flops / spec.flops_per_token(corpus.counts)

@@ -109,9 +109,9 @@ def discard(stream: IO[str]) -> None:
 
 def shows_bars() -> bool:
     is_wanted = _TO_STDERR in LOGGER.handlers and LOGGER.isEnabledFor(logging.INFO)
-    # The runtime package lacks rich.
-    has_rich = bool(importlib.util.find_spec("rich"))
-    return is_wanted and not _muted and sys.stderr.isatty() and has_rich
+    if not is_wanted or _muted or not sys.stderr.isatty():
+        return False
+    return bool(importlib.util.find_spec("rich"))  # The runtime package lacks it.
 
 
 @contextmanager

@@ -72,8 +72,8 @@ def load() -> Any:
         import tensorflow
 
         tensorflow.config.list_physical_devices()
-    # It would merge a chain of additions into one AddN, which starts from whichever input's buffer is
-    # free at that moment. The rounding would then depend on the threads, and no resume would be exact.
+    # The arithmetic optimizer merges a chain of additions into one AddN, which starts from whichever
+    # input's buffer is free at that moment. Rounding then depends on the threads: resumes are inexact.
     tensorflow.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
     for name in ("tensorflow", "absl") if _QUIET else ():
         logging.getLogger(name).setLevel(logging.ERROR)

@@ -37,9 +37,10 @@ def _part(part: str) -> str:
         return MASK if len(part) >= 16 else part
     if HARMLESS.fullmatch(name) or value.startswith(MASK):
         return part
+    if SIGNING.fullmatch(name):
+        return f"{name}={MASK}"
     # A few digits of a hash tell two unknown values apart, as they may name two files.
-    hashed = hashlib.sha256(value.encode(errors="replace")).hexdigest()
-    mark = "" if SIGNING.fullmatch(name) else hashed[:6]
+    mark = hashlib.sha256(value.encode(errors="replace")).hexdigest()[:6]
     return f"{name}={MASK}{mark}"
 
 

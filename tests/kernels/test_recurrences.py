@@ -29,8 +29,8 @@ CELLS = {
 KERNELS = {
     "fused": lambda cell: FusedLSTM(lambda *_: False),
     "fused, small, in halves": lambda cell: SplitBatch(FusedLSTM(lambda *_: True), 2),
-    "scan": lambda cell: Scan(cell, left_operand=False),
-    "scan for a CPU": lambda cell: SplitBatch(Scan(cell, left_operand=True), 2),
+    "scan": lambda cell: Scan(cell, matrix_on_left=False),
+    "scan for a CPU": lambda cell: SplitBatch(Scan(cell, matrix_on_left=True), 2),
     "cudnn": lambda cell: Cudnn(packing_for(cell), for_gradient=True),
 }
 

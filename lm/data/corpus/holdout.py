@@ -230,8 +230,10 @@ class GivenSplits:
 
 
 SHARE = 0.05
-MAX_BLOCKS, MIN_BLOCK = 64, 512
-"""A split's number of blocks, and their bytes unless there is only one."""
+MAX_BLOCKS = 64
+"""In a split."""
+MIN_BLOCK_BYTES = 512
+"""Unless a split has only one."""
 # In order of preference: a line's start, a space, the start of any UTF-8 character.
 BOUNDARIES = [re.compile(pattern) for pattern in (rb"(?<=\n)", rb"(?= )", rb"(?=[^\x80-\xbf])")]
 
@@ -294,7 +296,7 @@ def _spread(text: IO[bytes], end: int, size: int, held: Sequence[str]) -> list[l
     """The splits take turns, each with a block from a random place in its stretch of the text. The blocks
     are shuffled, so that a split's start resembles the text too."""
     random = np.random.default_rng(0)
-    count = min(MAX_BLOCKS, max(1, size // MIN_BLOCK))
+    count = min(MAX_BLOCKS, max(1, size // MIN_BLOCK_BYTES))
     stretches = count * len(held)
     reach = min(size // 2, MAX_LINE_LENGTH) + 4
     blocks: list[list[Span]] = [[] for _ in held]

@@ -122,15 +122,14 @@ def _without_side_files(files: list[File]) -> list[File]:
 
 
 def not_given(files: list[File], given: Splits) -> list[File]:
-    named = {file.path for group in given.values() for file in group}
+    left_out = {file.path for group in given.values() for file in group}
     rest = _without_side_files(files)
     rest = [x for x in rest if not (HIDDEN.search(x.name) or NOT_CORPUS.search(x.name))]
     # A chat's log is text, but train.log beside other files is a program's.
-    logs = {x.path for x in rest if x.name.lower().endswith(".log")}
-    logs &= {x.path for x in rest if split_of(posixpath.basename(x.name))}
-    if any(not x.name.lower().endswith(".log") for x in rest):
-        rest = [x for x in rest if x.path not in logs]
-    return [file for file in rest if file.path not in named]
+    logs = [x for x in rest if x.name.lower().endswith(".log")]
+    if len(logs) < len(rest):
+        left_out |= {x.path for x in logs if split_of(posixpath.basename(x.name))}
+    return [file for file in rest if file.path not in left_out]
 
 
 def note_skipped_files(files: list[File], assigned: Splits, location: str) -> None:

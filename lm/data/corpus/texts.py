@@ -55,7 +55,7 @@ def _as_lines(sentences: Iterable[str]) -> str:
     return "".join(f"{each.strip()}\n" for each in sentences if re.search(r"[^\W_]", each))
 
 
-def one_a_line(blocks: Iterable[str], language: str) -> Iterator[str]:
+def sentence_per_line(blocks: Iterable[str], language: str) -> Iterator[str]:
     """Running text as a sentence a line, wherever its own lines were wrapped. A block's last sentence may
     go on in the next, so it waits for that."""
     waiting = ""
@@ -78,7 +78,7 @@ def read_text(files: Iterable[File], config: Config, spoken: Spoken) -> Iterator
         yield from read(files)
         return
     for some in [files] if spoken.edition == 1 else ([file] for file in files):
-        yield from one_a_line(read(some, gap="\n"), spoken.language)
+        yield from sentence_per_line(read(some, gap="\n"), spoken.language)
 
 
 class Texts:

@@ -93,9 +93,8 @@ class English:
         return [(pattern, functools.partial(_in_place, spell)) for pattern, spell in rules]
 
     def _count(self, digits: str, kind: str = "cardinal") -> str:
-        verbose = (
-            "-verbose" if self.names.language == "en" else ""
-        )  # With "and" after the hundreds.
+        # The verbose form has "and" after the hundreds.
+        verbose = "-verbose" if self.names.language == "en" else ""
         return self.names.whole(digits.replace(",", ""), kind + verbose)
 
     def _year(self, digits: str) -> str:

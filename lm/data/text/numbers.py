@@ -26,7 +26,7 @@ def apart(match: re.Match[str], words: str) -> str:
     """`words` in place of the match, kept from running into its neighbours."""
 
     def gap(neighbour: str) -> str:
-        return " " if neighbour.isalnum() and (not re.match(f"[{UNSPACED}]", neighbour)) else ""
+        return " " if neighbour.isalnum() and not re.match(f"[{UNSPACED}]", neighbour) else ""
 
     text = match.string
     start, end = match.span()

@@ -52,7 +52,7 @@ def fold_case(text: str) -> str:
         return text.lower()
     text = "".join(x for x in text if unicodedata.category(x) != "Cf")
     text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return re.sub("[’ʼ]", "'", text).replace("i\u0307", "i")  # Turkish İ folds to both.
+    return re.sub("[’ʼ]", "'", text).replace("i\u0307", "i")  # İ folds to i and a dot.
 
 
 @dataclass(frozen=True)
@@ -296,7 +296,7 @@ def words_of(line: str) -> Iterator[str]:
 
 def _owners(line: str, whitespace_as_suffix: bool) -> Numbers:
     """The number of the word that owns each character, and one more entry for the line's end. A
-    space goes with the word after it, or with the one before if `whitespace_as_suffix` their word."""
+    space goes with the word after it, or with the one before if `whitespace_as_suffix`."""
     owners = np.zeros(len(line) + 1, np.int32)
     edges = (x.start() if whitespace_as_suffix else x.end() for x in WORD.finditer(line))
     owners[np.fromiter(edges, np.int64)] = 1

@@ -193,7 +193,7 @@ class TextReader:
 
     def _empty(self, rows: int) -> tuple[Pools, State]:
         zeros = tf.zeros([rows, self.spec.width])
-        return Pools(zeros, zeros, zeros + pooling.NEGATIVE_INFINITY), zero_state(self.spec, rows)
+        return Pools(zeros, zeros, zeros + pooling.MASK_VALUE), zero_state(self.spec, rows)
 
     @exact_float32()
     def log_probs(

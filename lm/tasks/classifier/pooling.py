@@ -19,7 +19,8 @@ from lm.util.framework import tf
 from lm.util.tensors import Activations, Params, Tensor, Vectors, f32
 
 KERNEL, BIAS = "classifier/kernel", "classifier/bias"
-NEGATIVE_INFINITY = -1e9
+MASK_VALUE = -1e9
+"""Stands for padding in max pooling. It is finite, as it is multiplied by masks."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def of_window(features: Activations, tokens_left: Tensor) -> Pools:
     return Pools(
         tf.reduce_sum(tf.where(tf.equal(left, 1), x, 0.0), 0),
         tf.reduce_sum(tf.where(left > 0, x, 0.0), 0),
-        tf.reduce_max(tf.where(left > 0, x, NEGATIVE_INFINITY), 0),
+        tf.reduce_max(tf.where(left > 0, x, MASK_VALUE), 0),
     )
 
 

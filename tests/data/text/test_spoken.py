@@ -14,7 +14,7 @@ import lm
 from lm.config.settings import Tokenization
 from lm.data.corpus import reading
 from lm.data.corpus.prepare import prepare
-from lm.data.corpus.texts import one_a_line
+from lm.data.corpus.texts import sentence_per_line
 from lm.data.text import english
 from lm.data.text.numbers import WORDS, SpokenNames
 from lm.data.text.spoken import Spoken
@@ -173,12 +173,12 @@ def test_a_stored_tokenizer_keeps_the_rules_that_it_was_made_with(tmp_path):
 @pytest.mark.parametrize("block", [40, 97, 1 << 18])
 def test_sentences_do_not_depend_on_wrapping_or_blocks(block, monkeypatch):
     monkeypatch.setattr(reading, "BLOCK", block)
-    lines = one_a_line(reading.in_blocks([PARAGRAPH * 9]), "en")
+    lines = sentence_per_line(reading.in_blocks([PARAGRAPH * 9]), "en")
     assert said("".join(lines)) == SPOKEN * 9
 
 
 def test_transcripts_without_stops_keep_their_lines():
-    assert "".join(one_a_line([SPOKEN * 30], "en")) == SPOKEN * 30
+    assert "".join(sentence_per_line([SPOKEN * 30], "en")) == SPOKEN * 30
 
 
 @pytest.fixture(scope="module", params=["word", "char", "sentencepiece"])
