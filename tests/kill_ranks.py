@@ -28,16 +28,15 @@ def main(kills):
             "--use_horovod",
         ]
         flags += ["--model.softmax=sampled", "--averaging.kind=moving", "--continue_learning=auto"]
-        flags += [f"--max_steps={60 * kills}", "--save_checkpoint_steps=3", "--cluster.timeout=120"]
+        flags += ["--save_checkpoint_steps=3", "--cluster.timeout=120"]
 
-        def job(run):
-            return support.started(
-                [[*support.RUN, *flags, f"--logdir={run}"]] * 2, support.slurm_environments(2)
-            )
+        def job(run, steps):
+            words = [*support.RUN, *flags, f"--logdir={run}", f"--max_steps={steps}"]
+            return support.started([words] * 2, support.slurm_environments(2))
 
         run, step = home / "run", 0
         for kill in range(kills):
-            with job(run) as ranks:
+            with job(run, support.ENDLESS) as ranks:
                 support.wait_for(support.has_saved(run, step + 1), ranks)
                 time.sleep(rng.uniform(0, 0.3))
                 while (
@@ -53,7 +52,7 @@ def main(kills):
             torn = ", in the middle of a save" * any(run.glob("checkpoints/*.partial"))
             print(f"Killed rank {victim} after step {step}{torn}", flush=True)
         for folder in (run, home / "plain"):
-            with job(folder) as ranks:
+            with job(folder, step + 30) as ranks:
                 support.finish(ranks)
         support.assert_identical(run, home / "plain")
         print(f"After {kills} kills the run is bit-identical to an undisturbed one.")

@@ -22,6 +22,8 @@ from lm.config.settings import flatten
 
 ROOT = Path(__file__).resolve().parent.parent
 RUN = [sys.executable, str(ROOT / "run.py")]
+ENDLESS = 1_000_000
+"""The `max_steps` of a job that a test kills, so that it cannot finish first."""
 TINY = {
     "device": "cpu",
     "batch_size_per_gpu": 6,

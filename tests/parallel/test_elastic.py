@@ -1,11 +1,12 @@
 """Ranks that are killed, and ranks that arrive."""
 
 import importlib.util
+import os
 import re
+import signal
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import lm
@@ -28,19 +29,13 @@ SETTINGS |= {
 }  # So it is at its best early.
 
 
-def worker_on(host, launcher):
-    (found,) = (
-        each
-        for each in psutil.Process(launcher.pid).children(recursive=True)
-        if each.cmdline()[:2] == RUN and each.environ()["HOROVOD_HOSTNAME"] == host
-    )
-    return found
-
-
 def test_from_three_ranks_to_two_to_one_and_back_to_three(tiny, tmp_path):
     def list_hosts(*hosts):
         (tmp_path / "next").write_text("".join(f"{host}:1\n" for host in hosts))
         (tmp_path / "next").replace(tmp_path / "hosts")
+
+    def started_with(host, name):
+        return int((tmp_path / f"{host}.{name}").read_text())
 
     def trains_on(ranks):
         """Until a state is in memory that is not the one that they began with."""
@@ -55,9 +50,12 @@ def test_from_three_ranks_to_two_to_one_and_back_to_three(tiny, tmp_path):
     launcher += ["--max-np", 3, "--host-discovery-script", script, "--network-interface", "lo"]
     flags = [tiny, "--use_horovod", "--mode=train_eval", "--eval_steps=10"]
     flags += [f"--{name}={value}" for name, value in SETTINGS.items()]
-    # No two hosts share a run folder.
+    # No two hosts share a run folder. Each worker says who it is, as the launcher's other
+    # children come and go while one lists them.
     (worker := tmp_path / "worker").write_text(
-        f'#!/bin/sh\nexec "$@" --logdir={tmp_path}/$HOROVOD_HOSTNAME\n'
+        f"#!/bin/sh\nown={tmp_path}/$HOROVOD_HOSTNAME\n"
+        "echo $$ >$own.pid\necho $HOROVOD_RANK >$own.rank\n"
+        'exec "$@" --logdir=$own\n'
     )
     worker.chmod(0o755)
     words = [
@@ -74,11 +72,11 @@ def test_from_three_ranks_to_two_to_one_and_back_to_three(tiny, tmp_path):
     # Each all-reduce waits for a cycle, which keeps the job from ending before the last change.
     with started([words], [{"HOROVOD_CYCLE_TIME": "20"}]) as (job,):
         trains_on(3)
-        (first,) = (x for x in HOSTS[:3] if worker_on(x, job).environ()["HOROVOD_RANK"] == "0")
-        worker_on(first, job).kill()
+        (first,) = (x for x in HOSTS[:3] if started_with(x, "rank") == 0)
+        os.kill(started_with(first, "pid"), signal.SIGKILL)
         trains_on(2)
         second, last = (x for x in HOSTS[:3] if x != first)
-        worker_on(second, job).kill()
+        os.kill(started_with(second, "pid"), signal.SIGKILL)
         trains_on(1)
         list_hosts(last, *HOSTS[3:])
         job.wait(400)

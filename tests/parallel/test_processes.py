@@ -15,6 +15,7 @@ import lm
 from lm.cli import build_horovod
 from lm.runs.folder import RunFolder
 from tests.support import (
+    ENDLESS,
     RUN,
     assert_identical,
     execute,
@@ -182,7 +183,7 @@ def endless(tiny, run, *more):
         tiny,
         *MODEL,
         f"--logdir={run}",
-        "--max_steps=1000000",
+        f"--max_steps={ENDLESS}",
         "--batch_size_per_gpu=3",
         *more,
     ]
@@ -262,13 +263,13 @@ def test_two_hosts_with_their_own_folders_are_killed_and_resume(
     for home in homes:
         shutil.copytree(text_folder, home / "text")
 
-    def job(run):
+    def job(run, steps):
         flags = [
             tiny,
             *MODEL,
             "--use_horovod",
             "--batch_size_per_gpu=3",
-            "--max_steps=200",
+            f"--max_steps={steps}",
             "--continue_learning=auto",
         ]
         commands = [
@@ -286,13 +287,14 @@ def test_two_hosts_with_their_own_folders_are_killed_and_resume(
         environments[0]["MASTER_ADDR"] = "127.0.1.1"  # What its own name gives a Debian host.
         return started(commands, environments)
 
-    with job("run") as processes:
+    with job("run", ENDLESS) as processes:
         wait_for(has_saved(homes[0] / "run", 20), processes)
         processes[1].kill()
         assert "lost contact" in finish(processes[:1], 70)[0][1]
-    with job("run") as processes:
+    steps = max(RunFolder(homes[0] / "run").checkpoints.steps()) + 50
+    with job("run", steps) as processes:
         assert "Resuming from step" in finish(processes)[0][1]
-    with job("plain") as processes:
+    with job("plain", steps) as processes:
         finish(processes)
     assert_identical(homes[0] / "run", homes[0] / "plain")
     assert sorted(path.name for path in homes[1].iterdir()) == ["ids", "text"]

@@ -75,6 +75,7 @@ def test_killed_and_stopped_runs_end_bit_identical(tiny, tmp_path, command):
     flags += [f"--logdir={run}", "--continue_learning=auto"]
     with started([RUN + flags]) as processes:
         wait_for(has_saved(run, 100), processes)
+        processes[0].send_signal(signal.SIGSTOP)  # Or it might finish before the kill.
         assert "Another job" in command(*flags, code=2).err
         processes[0].kill()
         err = finish(processes, -signal.SIGKILL)[0][1]
