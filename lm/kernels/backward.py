@@ -25,6 +25,22 @@ class Pass(NamedTuple):
     """A language model's."""
 
 
+class Objective(Protocol):
+    """A task's forward and backward pass over a microbatch."""
+
+    def __call__(
+        self,
+        params: Params,
+        microbatch: Microbatch[Tensor],
+        sample: Sample[Tensor] | None,
+        state: State,
+        dropout: Dropout,
+        token_weight: Tensor,
+        sink: GradientSink | None = None,
+        /,
+    ) -> Pass: ...
+
+
 class WindowPass:
     """A network with its head, differentiated with respect to the weights named in `trained`."""
 

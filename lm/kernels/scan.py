@@ -54,12 +54,13 @@ class _ScanInputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Products:
-    """Which of a cell's products are taken over."""
+class _Hoisting:
+    """Which of a cell's products are hoisted out of the loop over time."""
 
     input_matrix: str | None
     """The matrix whose product with x is worked out for the whole window at once."""
     loop_matrices: frozenset[str]
+    """Those whose products stay in the loop. Only their gradients are worked out after it."""
 
     def step(
         self, cell: Cell, others: Params, product: Product, now: _ScanInputs, state: LayerState
@@ -100,22 +101,22 @@ class _Products:
             )
 
 
-def _products_of(cell: Cell, layer: Layer, width: int, with_mask: bool) -> _Products:
+def _hoisting_for(cell: Cell, layer: Layer, width: int, with_mask: bool) -> _Hoisting:
     """The fastest way that the cell's step allows."""
     matrices = frozenset(x.name for x in layer.params if x.is_matrix)
     inputs = [x.name for x in layer.params if x.role == "input_matrix"]
-    with_input_matrix = [_Products(name, matrices - {name}) for name in inputs]
-    for products_plan in [*with_input_matrix, _Products(None, matrices)]:
+    with_input_matrix = [_Hoisting(name, matrices - {name}) for name in inputs]
+    for hoisting in [*with_input_matrix, _Hoisting(None, matrices)]:
         with suppress(Exception):
-            products_plan.try_on(cell, layer, width, with_mask)
-            return products_plan
-    return _Products(None, frozenset())
+            hoisting.try_on(cell, layer, width, with_mask)
+            return hoisting
+    return _Hoisting(None, frozenset())
 
 
 def check_step(spec: ModelSpec, with_mask: bool) -> None:
     """Tell a mistake in a cell's step by its line, before a kernel buries it."""
     try:
-        plain = _Products(None, frozenset())
+        plain = _Hoisting(None, frozenset())
         plain.try_on(spec.cell, spec.layers[0], spec.settings.embedding_size, with_mask)
     except Exception as error:
         place = failure_in(type(spec.cell).step.__code__.co_filename, error)
@@ -138,7 +139,7 @@ class Scan:
 
     def _forward(
         self,
-        products_plan: _Products,
+        hoisting: _Hoisting,
         inputs: _ScanInputs,
         transposed: Params,
         vectors: Params,
@@ -154,15 +155,13 @@ class Scan:
                 products[name] = self._times(operand, transposed[name])
                 return products[name]
 
-            after = products_plan.step(self.cell, vectors, product, now, before)
+            after = hoisting.step(self.cell, vectors, product, now, before)
             return after, (tf.cast(after[0], dtype), before, _joined(products, now.x))
 
         types = (dtype, (tf.float32,) * len(state), dtype)
         return scan(step, state, inputs, types)
 
-    def _backward(
-        self, products_plan: _Products, matrices: Params, vectors: Params, saved: Any
-    ) -> Any:
+    def _backward(self, hoisting: _Hoisting, matrices: Params, vectors: Params, saved: Any) -> Any:
         """The vectors' gradients; and each step's gradients for x and the products, and operands."""
         inputs, states, _, _ = saved
 
@@ -184,7 +183,7 @@ class Scan:
             sources = (now.x, before, products, vectors)
             with tf.GradientTape() as tape:
                 tape.watch(sources)
-                after = products_plan.step(self.cell, vectors, replay, now, before)
+                after = hoisting.step(self.cell, vectors, replay, now, before)
             upstream = (d_state[0] + f32(dy), *d_state[1:])
             dx, d_state, d_products, more = tape.gradient(after, sources, upstream, "zero")
             outputs = dx, _joined(d_products, now.x), _joined(operands, now.x)
@@ -198,12 +197,12 @@ class Scan:
         self, layer: Layer, p: Params, x: Activations, state: LayerState, masks: Masks
     ) -> tuple[Activations, LayerState]:
         keep = masks.lines.keep[..., None] if masks.lines else None
-        products_plan = _products_of(self.cell, layer, x.shape[2], masks.candidate is not None)
+        hoisting = _hoisting_for(self.cell, layer, x.shape[2], masks.candidate is not None)
         matrices, vectors = {}, {}
         for param in layer.params:
-            if param.name == products_plan.input_matrix:
+            if param.name == hoisting.input_matrix:
                 x = dense(x, p[param.name])
-            elif param.name in products_plan.loop_matrices:
+            elif param.name in hoisting.loop_matrices:
                 matrices[param.name] = tf.cast(p[param.name], x.dtype)
             else:
                 vectors[param.name] = p[param.name]
@@ -213,11 +212,11 @@ class Scan:
             inputs = _ScanInputs(x, keep, masks.candidate)
             transposed = map_leaves(tf.transpose, matrices)
             arguments = map_leaves(tf.stop_gradient, (inputs, transposed, vectors, state))
-            last, (y, states, products) = self.forward(products_plan, *arguments)
+            last, (y, states, products) = self.forward(hoisting, *arguments)
 
             def gradient(dy: Tensor, *_: Tensor) -> list[Tensor]:
                 saved = (inputs, states, products, dy)
-                d_vectors, by_step = self.backward(products_plan, matrices, vectors, saved)
+                d_vectors, by_step = self.backward(hoisting, matrices, vectors, saved)
                 dx, d_products, operands = by_step
                 d_matrices = _summed_over_window(matrices, operands, d_products)
                 return tf.nest.flatten((dx, d_matrices, d_vectors))

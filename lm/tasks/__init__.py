@@ -6,7 +6,7 @@ The tasks import TensorFlow, so each is imported only when it is asked for.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lm.config import Config
@@ -19,7 +19,7 @@ from lm.util.tensors import Params
 if TYPE_CHECKING:
     from lm.data.batches import Pipeline
     from lm.data.corpus.prepare import Reader
-    from lm.kernels.backward import Pass
+    from lm.kernels.backward import Objective
     from lm.kernels.plan import Plan
     from lm.parallel.replicas import Replicas
     from lm.runs.report import Page
@@ -71,8 +71,8 @@ class Task(ABC):
     def valid_tokens(self) -> int: ...
 
     @abstractmethod
-    def objective(self, plan: Plan, trained: Sequence[str]) -> Callable[..., Pass]:
-        """The forward and backward pass over a microbatch, with the arguments of `WindowPass`."""
+    def objective(self, plan: Plan, trained: Sequence[str]) -> Objective:
+        """Differentiated with respect to the weights named in `trained`."""
 
     @abstractmethod
     def validate(self, params: list[Params], max_tokens: int | None = None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pytest
 import lm
 from lm.config.settings import Generate
 from lm.inference import generate
+from lm.model.network import Network
 from lm.runs.folder import RunFolder
 from tests.support import execute
 
@@ -327,6 +328,18 @@ def test_a_shrinking_beam_gives_each_row_what_it_gets_alone(model):
     for rows in (40, 17, 3):
         together, _ = model.step(ids[:rows], model.initial_state(rows))
         np.testing.assert_allclose(together, alone[:rows], atol=1e-5)
+
+
+def test_another_batch_size_or_prompt_length_is_not_traced_again(model, monkeypatch):
+    def use(size):
+        model.step(np.arange(size), model.initial_state(size))
+        model.next_token_probs("w0 w3 " * size)
+        model.score([f"{'w0 w3 ' * size}w{last}" for last in range(size)])
+
+    use(3)
+    monkeypatch.setattr(Network, "layers", lambda *_: pytest.fail("Python runs only in a trace."))
+    for size in (5, 17, 40):
+        use(size)
 
 
 def test_unknown_text_gets_a_warning_in_training_and_evaluation(
