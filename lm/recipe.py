@@ -1,7 +1,7 @@
 """`auto`: a recipe that follows from the text, the budget and the devices.
 
 All depends on two numbers: the tokens that training will read, and the epochs that those make. The first
-sizes the model and its batch. The second sets the dropout, and holds down the vocabulary.
+sizes the model and its batch. The second sets the dropout, and widens the word vectors.
 
 The constants were fitted with `benchmarks.sweep` on two CPU cores, on up to 30 MB and for up to two
 minutes. All that lies beyond, and all for GPUs, is extrapolated.
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from lm.config import Config, effects, merge
 from lm.config.overrides import override
 from lm.config.roles import LENGTHS
+from lm.data import subword_dropout
 from lm.data.corpus.store import Corpus
 from lm.parallel import devices
 from lm.parallel.devices import Hardware
@@ -25,8 +26,6 @@ from lm.util.machine import has_fast_bfloat16
 
 Settings = dict[str, Any]
 WIDTHS = (128, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048)
-BYTES_PER_TOKEN = 4
-"""Assumed until there is a tokenizer."""
 MIN_TOKENS = 64
 MIN_STEPS = 2000
 """No batch is made larger to keep GPUs busy if that would leave fewer."""
@@ -36,6 +35,7 @@ USUAL_EPOCHS = 20
 """A run without a budget is sized as if for so many."""
 FINE_TUNING_WINDOW = 48
 """At the least: a trained model can use a long context from the first step."""
+SUBWORD_DROPOUT = 1.5
 RATE_FACTORS = {"sgd": 2000, "adagrad": 20, "rmsprop": 0.5}
 """On Adam's rate, for another optimizer. They are not fitted."""
 
@@ -80,10 +80,9 @@ def speed_of(hardware: Hardware) -> NominalSpeed:
 # The rules. `tokens_read` is the number of tokens that training reads, and `tokens` that of the text.
 
 
-def vocabulary_size(text_bytes: float, epochs: float) -> int:
-    """Longer pieces read a text faster, and are sooner learnt by heart."""
-    pieces = 12_000 * (text_bytes / 2e6) ** 0.6 * clamp(epochs / 5, 1, 20) ** -0.2
-    return on_grid(clamp(pieces, 384, 32_768))
+def vocabulary_size(text_bytes: float) -> int:
+    """Longer pieces read a text faster. Subword dropout keeps the rare ones from being learnt by heart."""
+    return on_grid(clamp(16_000 * (text_bytes / 2e6) ** 0.55, 384, 32_768))
 
 
 def can_train(width: int, tokens_read: float, tokens: float) -> bool:
@@ -92,10 +91,10 @@ def can_train(width: int, tokens_read: float, tokens: float) -> bool:
     return is_read_enough and width <= 400 * (tokens / 40_000) ** 0.3
 
 
-def network(layers: tuple[int, ...], vocabulary: int) -> Settings:
+def network(layers: tuple[int, ...], vocabulary: int, epochs: float) -> Settings:
     """A sampled softmax costs the same at any vocabulary, and spelling vectors help the rare pieces."""
     negatives = on_grid(clamp(layers[-1] ** 1.5 / 10, 512, 8192))
-    embedding = layers[-1] * (0.5 if vocabulary <= 4096 else 0.4)
+    embedding = layers[-1] * clamp(0.4 * epochs**0.15, 0.4, 0.6)
     return {
         "model.layers": layers,
         "model.residual": len(layers) > 1,
@@ -103,7 +102,8 @@ def network(layers: tuple[int, ...], vocabulary: int) -> Settings:
         "model.softmax": "sampled" if vocabulary > 2 * negatives else "full",
         "model.num_sampled": negatives,
         "model.batch_negatives": True,
-        "model.spelling_vectors": on_grid(min(vocabulary / 2, 8192)),
+        "model.spelling_vectors": on_grid(min(vocabulary / 3, 8192)),
+        "model.spelling_features": "subword",
         "model.input_scale": 4,
         "model.longest_memory": 100,
     }
@@ -135,7 +135,7 @@ def rate_for(width: int, batch_tokens: float, steps: float) -> float:
 
 def decay_steps(steps_per_epoch: float, steps: float) -> float:
     """The time in which weight decay makes a weight forget: 1 / (rate x decay)."""
-    return max(55 * math.sqrt(steps_per_epoch), steps / 8, clamp(0.4 * steps, 300, 900))
+    return max(70 * math.sqrt(steps_per_epoch), steps / 8, clamp(0.4 * steps, 300, 900))
 
 
 def fine_tuning_rate(rate: float, epochs: float) -> float:
@@ -209,11 +209,8 @@ class Recipe:
         rows = min(max(tokens_per_step(tokens_read, tokens) / window, busy), tokens / window / 4)
         return 16 * round(rows / 16) if rows > 12 else max(1, int(rows)), window
 
-    def _run_size(self, width: int, tokens: float, vocabulary: int) -> RunSize:
+    def _budget_tokens(self, model: Settings, tokens: float, vocabulary: int) -> float:
         config = self.config
-        speed = self.speed
-        layers = self.given.get("model.layers", layers_of(width))
-        model = self._under_given(network(layers, vocabulary))
         limits = [] if self.has_budget else [USUAL_EPOCHS * tokens]
         if config.num_epochs:
             limits.append(config.num_epochs * tokens)
@@ -224,9 +221,16 @@ class Recipe:
             limits.append(tokens_read)
         if config.train_minutes:
             _, multiplied = parameter_counts(model, vocabulary)
-            seconds_per_token = 6 * multiplied / speed.flops + speed.overhead
+            seconds_per_token = 6 * multiplied / self.speed.flops + self.speed.overhead
             limits.append(0.9 * 60 * config.train_minutes / seconds_per_token)
-        budget_tokens = max(1, min(limits))
+        return max(1, min(limits))
+
+    def _run_size(self, width: int, tokens: float, vocabulary: int) -> RunSize:
+        layers = self.given.get("model.layers", layers_of(width))
+        budget_tokens = tokens
+        for _ in range(2):  # The model and the epochs depend on each other.
+            model = self._under_given(network(layers, vocabulary, budget_tokens / tokens))
+            budget_tokens = self._budget_tokens(model, tokens, vocabulary)
         tokens_read = min(budget_tokens, MAX_EPOCHS * tokens if self._only_minutes else math.inf)
         return RunSize(model, *self._batch(tokens_read, tokens), tokens_read, budget_tokens)
 
@@ -254,23 +258,27 @@ class Recipe:
 
     def vocabulary(self, text_bytes: int) -> Settings:
         """For SentencePiece, once the text has been measured."""
-        tokens = max(MIN_TOKENS, text_bytes / BYTES_PER_TOKEN)
-        epochs = self._best_run_size(tokens, vocabulary_size(text_bytes, 1)).tokens_read / tokens
-        size = vocabulary_size(text_bytes, epochs)
+        size = vocabulary_size(text_bytes)
         self._pieces = {"tokenizer.vocab_size": size, "tokenizer.hard_vocab_limit": False}
         self._pieces = self._not_given(self._pieces)
         return self._pieces
 
     def _regularisation(self, run_size: RunSize, tokens: int, vocabulary: int) -> Settings:
+        config = self.config
         epochs = run_size.tokens_read / tokens
         dropout = dropout_for(parameter_counts(run_size.model, vocabulary)[0], tokens, epochs)
-        if self.config.load_model:
+        if config.load_model:
             dropout = fine_tuning_dropout(tokens, epochs)
         dropout = self.given.get("dropout.output", dropout)
-        shares = {"input": 0.85, "hidden": 0.5, "output": 1, "weight": 0.75, "word": 0.25}
+        shares = {"input": 0.5, "hidden": 0.5, "output": 1, "weight": 0.5, "word": 0.12}
         rates = {f"dropout.{name}": round(share * dropout, 2) for name, share in shares.items()}
         # A lesser one gains less than its mask costs.
-        return {name: x for name, x in rates.items() if x >= 0.03} | {"dropout.locked": False}
+        chosen: Settings = {name: x for name, x in rates.items() if x >= 0.03}
+        # Pieces from elsewhere are not rare for having been fitted to this text.
+        is_inherited = config.tokenizer.model or (config.load_model and config.keep_tokenizer)
+        if not is_inherited and tokens <= subword_dropout.MAX_TOKENS:
+            chosen["data.subword_dropout"] = SUBWORD_DROPOUT
+        return chosen | {"dropout.locked": False}
 
     def _update(self, run_size: RunSize, tokens: int) -> Settings:
         """The rate ends high, as the average takes out its noise."""
@@ -364,9 +372,7 @@ class Recipe:
             budget = f"none, so until validation stops gaining; sized for {budget}"
         elif run_size.tokens_read < run_size.budget_tokens:
             budget += "; it ends early, as more would gain nothing on so little text"
-        why_so_many = (
-            ", which grows with the text and shrinks with the epochs" if self._pieces else ""
-        )
+        why_so_many = ", which grows with the text" if self._pieces else ""
         why_so_wide = "sized by the tokens to read"
         why_this_rate = "by the width and the steps"
         if config.load_model:

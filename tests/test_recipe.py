@@ -63,7 +63,7 @@ def test_any_text_and_budget_get_a_plain_config_whose_batch_fits(tokens, budget,
     assert config.schedule.warmup_steps <= (config.max_steps or np.inf)
 
 
-def test_the_budget_sizes_the_model_and_the_epochs_the_dropout_and_the_vocabulary():
+def test_the_budget_sizes_the_model_the_epochs_the_dropout_and_the_text_the_vocabulary():
     short, long = (derived(10**8, train_minutes=x) for x in (1, 600))
     assert short.model.layers[0] < long.model.layers[0] and short.bptt < long.bptt
     assert short.global_batch_size * short.bptt < long.global_batch_size * long.bptt
@@ -75,7 +75,7 @@ def test_the_budget_sizes_the_model_and_the_epochs_the_dropout_and_the_vocabular
         < often.dropout.output
         < derived(40_000, num_epochs=60).dropout.output
     )
-    assert often.tokenizer.vocab_size < once.tokenizer.vocab_size < short.tokenizer.vocab_size
+    assert once.tokenizer.vocab_size < short.tokenizer.vocab_size
     assert derived(40_000, train_minutes=600).num_epochs and not short.num_epochs
 
 
@@ -83,6 +83,13 @@ def test_gpus_get_mixed_precision_and_enough_rows_each():
     config = derived(120_000_000, {"device": "gpu", "num_gpus": 8}, train_minutes=60)
     assert config.dtype == "mixed" and config.global_batch_size >= 8 * 64
     assert len(config.model.layers) > 1 and config.model.softmax == "sampled"
+
+
+def test_only_pieces_that_were_learnt_from_a_small_text_get_subword_dropout():
+    assert derived(400_000).data.subword_dropout > 0 == derived(10**8).data.subword_dropout
+    given_pieces = {"tokenizer.kind": "sentencepiece", "tokenizer.model": "file"}
+    for other in ({"load_model": "run"}, given_pieces, {"tokenizer.kind": "char"}):
+        assert derived(400_000, other).data.subword_dropout == 0
 
 
 def test_a_flag_wins_and_the_rest_is_derived_around_it():

@@ -37,7 +37,7 @@ READ_IN: dict[str, Set[str]] = {
     "data.label_pattern": PREPARING | {"eval"},
     "data.sentences": MODES - {"prepare", "rescore"},
     # The model and its training.
-    "model.spelling_vectors model.init_scale model.longest_memory model.forget_bias": STEPS,
+    "model.spelling_* model.init_scale model.longest_memory model.forget_bias": STEPS,
     "model.num_sampled model.sampling_power model.batch_negatives": STEPS,
     "model.* restore_best_checkpoint": STEPS | USING,
     "classifier.pooling": STEPS | {"eval", "infer", "export"},
@@ -65,9 +65,10 @@ READ_IN: dict[str, Set[str]] = {
 OF_TASK = {
     "language_model": Names(
         "eval.* generate.* score.* complete.* model.projection model.tied model.softmax model.output_bias "
-        "model.spelling_vectors model.num_sampled model.sampling_power model.batch_negatives model.cutoffs "
+        "model.spelling_* model.num_sampled model.sampling_power model.batch_negatives model.cutoffs "
         "model.cluster_shrink dropout.*_penalty tokenizer.split_sentences data.sentences data.carry_state "
-        "data.shuffle data.random_offset data.varied_windows data.max_*_tokens data.max_held_out_bytes"
+        "data.shuffle data.random_offset data.varied_windows data.max_*_tokens data.max_held_out_bytes "
+        "data.subword_dropout"
     ),
     "classifier": Names("classifier.* data.label_* data.valid_share"),
 }
@@ -90,7 +91,9 @@ def _when(name: str, *values: object) -> Condition:
 NEEDS = {
     "tokenizer.* data.train data.valid data.test": Condition("data_root", lambda c: c.names_text),
     "tokenizer.min_count": _when("tokenizer.kind", "word", "char"),
-    "tokenizer.algorithm tokenizer.hard_vocab_limit": _when("tokenizer.kind", "sentencepiece"),
+    "tokenizer.algorithm tokenizer.hard_vocab_limit data.subword_dropout": _when(
+        "tokenizer.kind", "sentencepiece"
+    ),
     "keep_tokenizer": _when("load_model"),
     "iter_size": _when("global_batch_size", None),
     "use_cudnn cluster.reduction": _when("device", "auto", "gpu"),
@@ -99,6 +102,7 @@ NEEDS = {
     "model.spelling_vectors": Condition(
         "model.softmax=full or sampled", lambda c: c.model.softmax != "adaptive"
     ),
+    "model.spelling_features": _when("model.spelling_vectors"),
     "model.init_scale model.longest_memory model.forget_bias": Condition(
         "new weights, not load_model's", lambda c: not (c.load_model and c.keep_tokenizer)
     ),

@@ -88,6 +88,8 @@ class Data(Group):
     """Start each epoch at another place in the corpus"""
     varied_windows: bool = False
     """Vary the window length around bptt, and the learning rate with it (AWD-LSTM)"""
+    subword_dropout: NonNegativeFloat = 0.0
+    """In training, a piece that the text has n times is split with probability this / (this + n)"""
     max_train_tokens: PositiveInt | None = None
     """Use only the start of the training split"""
     max_valid_tokens: PositiveInt | None = None

@@ -79,6 +79,7 @@ class Windows:
         data = self.config.data
         random = epoch_generator(self.config, number)
         offset = int(random.integers(self.tokens)) if data.random_offset else 0
+        offset += number * self.tokens  # The ring may hold the text several times over.
         lengths = random.permutation(self._lengths)
         order = random.permutation(self.rows * len(lengths)) if data.shuffle else None
         return Epoch(number, offset, lengths, np.cumsum(lengths) - lengths, order)
@@ -362,8 +363,10 @@ class WindowPipeline(Pipeline[StepSpec]):
         counts: NDArray[np.int64],
         eos: int,
         replicas: int,
+        augmented: Callable[[Ids], Ids] = lambda ids: ids,
     ) -> None:
-        """`ids` are the training text, and `counts` say how often each id is in it."""
+        """`ids` are the training text, and `counts` say how often each id is in it. `augmented` may give
+        several versions of it, end to end, which the epochs read in turn."""
         self.config = config
         self.layout = layout
         self.eos = eos
@@ -371,7 +374,7 @@ class WindowPipeline(Pipeline[StepSpec]):
         self.windows = Windows(len(ids), self.sharding.global_batch, config)
         self.steps_per_epoch = self.windows.steps_per_epoch
         self.tokens_per_row = float(config.bptt)
-        self._ring = Ring(ids[: self.windows.tokens])
+        self._ring = Ring(augmented(ids[: self.windows.tokens]))
         if layout.num_sampled:
             self._head = cast(SampledSoftmax, HEAD.of(config.model))
             with tf.device(HOST):

@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,8 @@ class Model(GroupWithParts):
     """The softmax used in training; evaluation is always exact"""
     spelling_vectors: Annotated[int, Field(ge=0, le=MAX_VOCABULARY)] = 0
     """In training, words that are spelt alike share parts of their vectors: so many parts in all"""
+    spelling_features: Literal["word", "subword"] = "word"
+    """What counts as spelt alike; subword suits SentencePiece's pieces"""
     output_bias: bool = True
     """Give the softmax a bias, started at the log unigram frequency"""
     input_scale: PositiveFloat = 1.0

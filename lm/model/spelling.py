@@ -13,13 +13,12 @@ from lm.model.spec import SPELLING, ModelSpec
 from lm.util.framework import tf
 from lm.util.tensors import Params, Tensor, compiled, f32
 
-FEATURES = 5
-FULL_SHARE, HALVING_COUNT = 0.3, 300
-"""A rare word takes this much of each of its vectors, and one that is seen so often half as much."""
+FULL_SHARE = 0.3
+"""A rare word takes this much of each of its vectors."""
 
 
 class SpellingIndex(NamedTuple):
-    """Each is `[words + 1, FEATURES]`: the last row is padding."""
+    """Each is `[words + 1, features]`: the last row is padding."""
 
     vectors: NDArray[np.int32]
     shares: NDArray[np.float32]
@@ -31,7 +30,7 @@ class SpellingVectors:
     def __init__(self, spec: ModelSpec, words: Sequence[str], counts: NDArray[np.int64]) -> None:
         self.table = spec.layout.clusters[0].table
         self._size = spec.settings.spelling_vectors
-        self._spelling = spelling_of(words, counts, self._size)
+        self._spelling = spelling_of(words, counts, self._size, spec.settings.spelling_features)
         self._sums = compiled(self._added)
         self.gradient = compiled(self._from_the_table)
 
@@ -64,7 +63,7 @@ def _shape(word: str) -> str:
     return "".join(kind for kind, _ in itertools.groupby(kinds))
 
 
-def _features(word: str, count: int) -> list[tuple[object, ...]]:
+def _word_features(word: str, count: int) -> list[tuple[object, ...]]:
     lower = word.lower()
     shape = _shape(word)
     return [
@@ -76,12 +75,32 @@ def _features(word: str, count: int) -> list[tuple[object, ...]]:
     ]
 
 
-def spelling_of(words: Sequence[str], counts: NDArray[np.int64], size: int) -> SpellingIndex:
-    """The `size` traits that the most words have get a vector each, if two or more have them. A run
+def _subword_features(piece: str, count: int) -> list[tuple[object, ...]]:
+    """A piece shares its stem with those that begin no word. Its length tells where a line will wrap."""
+    bare = piece.removeprefix("\u2581")
+    return [
+        *_word_features(piece, count),
+        ("length", len(piece)),
+        ("stem", bare.lower()[:5]),
+        ("first 2", piece.lower()[:2]),
+        ("last 1", piece[-1:], bare != piece),
+    ]
+
+
+FEATURES = {"word": (_word_features, 300), "subword": (_subword_features, 3000)}
+"""With the count at which a word takes half of `FULL_SHARE`."""
+
+
+def spelling_of(
+    words: Sequence[str], counts: NDArray[np.int64], size: int, kind: str = "word"
+) -> SpellingIndex:
+    """The `size` features that the most words have get a vector each, if two or more have them. A run
     resumes exactly only while this stays as it is."""
-    features = list(map(_features, words, counts.tolist()))
+    features_of, halving_count = FEATURES[kind]
+    features = list(map(features_of, words, counts.tolist()))
     commonest = Counter(itertools.chain(*features)).most_common(size)
     numbers = {feature: number for number, (feature, having) in enumerate(commonest) if having > 1}
-    vectors = np.array([[numbers.get(x, -1) for x in own] for own in features] + [[-1] * FEATURES])
-    shares = (vectors >= 0) * (FULL_SHARE / (1 + np.append(counts, 0) / HALVING_COUNT))[:, None]
+    padding = [-1] * len(features[0])
+    vectors = np.array([[numbers.get(x, -1) for x in own] for own in features] + [padding])
+    shares = (vectors >= 0) * (FULL_SHARE / (1 + np.append(counts, 0) / halving_count))[:, None]
     return SpellingIndex(vectors.clip(0).astype(np.int32), shares.astype(np.float32))

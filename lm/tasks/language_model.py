@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from lm.config import Config
 from lm.data.corpus.store import Corpus
 from lm.data.pipeline import WindowPipeline
+from lm.data.subword_dropout import segmentations
 from lm.evaluation.perplexity import Evaluator, split_text
 from lm.evaluation.segments import segments_at
 from lm.kernels.backward import WindowPass
@@ -76,8 +77,9 @@ class LanguageModelTask(Task):
     def pipeline(self) -> WindowPipeline:
         ids = self.corpus.ids("train")
         counts = self.corpus.counts
+        augmented = partial(segmentations, self.config, self.corpus)
         return WindowPipeline(
-            self.config, self.spec.layout, ids, counts, self.eos, self.replicas.count
+            self.config, self.spec.layout, ids, counts, self.eos, self.replicas.count, augmented
         )
 
     @property

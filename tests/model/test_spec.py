@@ -60,6 +60,20 @@ def test_which_words_share_spelling_vectors():
     assert (spelling_of(words, np.zeros(6, int), 1).shares > 0).sum() == 3
 
 
+def test_which_pieces_share_spelling_vectors():
+    """Stored runs resume on these very numbers."""
+    pieces = ["▁Walking", "walkies", "▁wag", "ing"]
+    vectors, shares = spelling_of(pieces, np.array([3000, 0, 1, 7]), 9, "subword")
+    assert np.where(shares > 0, vectors, -1)[:, 5:].tolist() == [
+        [-1, 0, 1, 2],
+        [-1, 0, -1, -1],
+        [-1, -1, 1, 2],
+        [-1] * 4,
+        [-1] * 4,
+    ]
+    assert shares.max(1) == pytest.approx([0.15, 0.3, 0.3, 0, 0], abs=1e-3)
+
+
 def test_matrices_start_within_their_limits():
     weights = initial_params(spec(layers=[400], embedding_size=300, init_scale=0.3), COUNTS, 0)
     limits = {

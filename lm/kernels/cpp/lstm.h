@@ -1,4 +1,4 @@
-// One LSTM layer over a window, and its gradient. The equations are in model/cells/lstm.py.
+// One LSTM layer over a window, and its gradient. The equations are in model/cells.py.
 //
 // N is T x B. A *block* is LANES units. The recurrent matrix is packed once for the window. At each
 // time step a task multiplies a few of its columns, applies the gates to the sums while they are in

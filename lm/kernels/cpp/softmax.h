@@ -1,5 +1,5 @@
 // A full or sampled softmax's losses and gradients, for a few tokens at a time. The equations are
-// in model/heads/full.py and sampled.py.
+// in model/heads.py.
 #pragma once
 
 #include <cmath>
