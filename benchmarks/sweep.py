@@ -67,10 +67,14 @@ def settings_of(row):
     """Of a fixed recipe. Its `floor` is a share of the rate, and its `ema` a share of the run."""
     negatives = int(row["negatives"])
     return {
-        "tokenizer": {"vocab_size": row["vocabulary"], "algorithm": row["algorithm"]},
+        "tokenizer": {
+            "vocab_size": row["vocabulary"],
+            "hard_vocab_limit": False,
+            "algorithm": row["algorithm"],
+        },
         "batch_size_per_gpu": row["rows"],
         "bptt": row["window"],
-        "data.random_offset": True,
+        "data": {"random_offset": True, "subword_dropout": row["subword"]},
         "model": {
             "embedding_size": row["embedding"],
             "layers": row["units"],
@@ -78,6 +82,7 @@ def settings_of(row):
             "softmax": "sampled" if negatives else "full",
             "num_sampled": negatives or 1,
             "spelling_vectors": row["spelling"],
+            "spelling_features": row["features"],
         },
         "dropout": {name: row[name] for name in ("input", "output", "weight", "word", "locked")},
         "optimizer": {

@@ -37,8 +37,7 @@ def full_vocabulary(tmp_path_factory):
 
 
 def test_auto_plans_for_the_gpus_and_trains_on_them(full_vocabulary, command, tmp_path):
-    # A null GPU gives each constant 1 MiB, and the spellings of so many words need more.
-    flags = [full_vocabulary, "--tokenizer.kind=word", "--model.spelling_vectors=0", "--num_gpus=2"]
+    flags = [full_vocabulary, "--tokenizer.kind=word", "--num_gpus=2"]
     planned = command(*flags, "--num_epochs=5", "--plan")
     assert planned.result["replicas"] == 2 and "extrapolated" in planned.err
     done = command(*flags, "--max_steps=3", f"--logdir={tmp_path}")
