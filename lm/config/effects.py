@@ -91,8 +91,10 @@ def _when(name: str, *values: object) -> Condition:
 NEEDS = {
     "tokenizer.* data.train data.valid data.test": Condition("data_root", lambda c: c.names_text),
     "tokenizer.min_count": _when("tokenizer.kind", "word", "char"),
-    "tokenizer.algorithm tokenizer.hard_vocab_limit data.subword_dropout": _when(
-        "tokenizer.kind", "sentencepiece"
+    "tokenizer.algorithm tokenizer.hard_vocab_limit": _when("tokenizer.kind", "sentencepiece"),
+    "data.subword_dropout": Condition(  # A corpus that is prepared already has its own tokenizer.
+        "tokenizer.kind=sentencepiece",
+        lambda c: c.tokenizer.kind == "sentencepiece" or not c.names_text,
     ),
     "keep_tokenizer": _when("load_model"),
     "iter_size": _when("global_batch_size", None),
