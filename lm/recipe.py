@@ -274,7 +274,7 @@ class Recipe:
         rates = {f"dropout.{name}": round(share * dropout, 2) for name, share in shares.items()}
         # A lesser one gains less than its mask costs.
         chosen: Settings = {name: x for name, x in rates.items() if x >= 0.03}
-        # Pieces from elsewhere are not rare for having been fitted to this text.
+        # It stands in for words that got no piece, so the pieces must have been learnt from this text.
         is_inherited = config.tokenizer.model or (config.load_model and config.keep_tokenizer)
         if not is_inherited and tokens <= subword_dropout.MAX_TOKENS:
             chosen["data.subword_dropout"] = SUBWORD_DROPOUT

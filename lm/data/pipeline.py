@@ -20,7 +20,8 @@ from lm.util.errors import UserError
 from lm.util.framework import tf
 from lm.util.tensors import Lines, Scalar, Tensor, keyed_hash, round_up
 
-EPOCH_DRAWS, STEP_DRAWS = 1, 2
+EPOCH_DRAWS, STEP_DRAWS, SUBWORD_DRAWS = 1, 2, 3
+"""Each follows the seed, and keeps its random numbers apart from the others'."""
 
 
 def epoch_generator(config: Config, epoch: int) -> np.random.Generator:

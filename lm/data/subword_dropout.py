@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from lm.config import Config
 from lm.data.corpus.store import Corpus
+from lm.data.pipeline import SUBWORD_DRAWS
 from lm.data.text.tokenizer import SPECIAL_TOKEN, Ids
 from lm.util.errors import UserError
 
 MAX_TOKENS = 1 << 24
 """In all segmentations together, which are held in memory."""
 MAX_SEGMENTATIONS = 32
-SUBWORD_DRAWS = 3
 
 
 def likeliest_split(piece: str, log_probs: Mapping[str, float]) -> list[str]:

@@ -76,7 +76,7 @@ def _word_features(word: str, count: int) -> list[tuple[object, ...]]:
 
 
 def _subword_features(piece: str, count: int) -> list[tuple[object, ...]]:
-    """A piece shares its stem with those that begin no word. Its length tells where a line will wrap."""
+    """A piece that begins a word shares its stem with those that begin none."""
     bare = piece.removeprefix("\u2581")
     return [
         *_word_features(piece, count),
